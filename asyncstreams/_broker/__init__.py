@@ -1,0 +1,1 @@
+"""The broker: one protocol, implemented on aiokafka and in memory."""

@@ -1,0 +1,48 @@
+"""Durations and instants as users write them, turned into the numbers that the engine counts in."""
+
+import math
+from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
+
+from asyncstreams._errors import UsageError
+
+Duration: TypeAlias = float | timedelta
+
+# Event time is whole epoch milliseconds. These two lie outside every real timestamp.
+DAWN = -(1 << 62)
+NEVER = 1 << 62
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+def seconds(duration: object, what: str, *, zero: bool = False) -> float:
+    """`duration` in seconds. `what` names the argument in the error, and `zero` admits 0."""
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    if isinstance(duration, bool) or not isinstance(duration, int | float) or not math.isfinite(duration):
+        raise UsageError(f"{what} must be a number of seconds or a timedelta, not {duration!r}")
+    if duration < 0 or (duration == 0 and not zero):
+        raise UsageError(f"{what} must be {'0 or more' if zero else 'more than 0'} seconds, not {duration!r}")
+    return float(duration)
+
+
+def milliseconds(duration: object, what: str, *, zero: bool = False) -> int:
+    whole = round(seconds(duration, what, zero=zero) * 1000)
+    if whole == 0 and not zero:
+        raise UsageError(f"{what} must be at least a millisecond, not {duration!r}")
+    return whole
+
+
+def epoch_ms(instant: object) -> int:
+    if isinstance(instant, datetime):
+        if instant.utcoffset() is None:
+            raise ValueError(f"the datetime {instant} has no time zone; give it one, such as datetime.UTC")
+        return (instant - _EPOCH) // _MILLISECOND
+    if isinstance(instant, bool) or not isinstance(instant, int | float):
+        raise TypeError(f"a timestamp is a datetime or epoch milliseconds, not {type(instant).__name__}")
+    return int(instant)
+
+
+def utc(epoch_milliseconds: int) -> datetime:
+    return _EPOCH + epoch_milliseconds * _MILLISECOND
