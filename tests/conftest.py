@@ -1,0 +1,91 @@
+import contextlib
+import fcntl
+import os
+import shutil
+import signal
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.kafka import Cluster, missing_tool
+
+# Where the run's one shared node lives. The first process sets it, and xdist's workers inherit it.
+SHARED_NODE = "TEST_KAFKA_DIRECTORY"
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        directory = Path(tempfile.mkdtemp(prefix="asyncstreams-kafka-"))
+        os.environ[SHARED_NODE] = str(directory)
+        config.add_cleanup(lambda: _remove_shared_node(directory))
+
+
+def _remove_shared_node(directory):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        os.kill(int((directory / "pid").read_text()), signal.SIGKILL)
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"kafka", "own_kafka", "module_kafka"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.kafka)
+
+
+def _require_tools(alternative=""):
+    if tool := missing_tool():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"This test runs real Kafka: install {tool}{alternative}.")
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    """The bootstrap servers of a cluster that all tests share. Name topics and groups with `unique`."""
+    if brokers := os.environ.get("TEST_KAFKA_BROKERS"):
+        return brokers
+    _require_tools(", or set TEST_KAFKA_BROKERS")
+    directory = Path(os.environ[SHARED_NODE])
+    with open(directory / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (directory / "brokers").exists():
+            cluster = Cluster(directory).__enter__()  # It outlives this worker, until `_remove_shared_node`.
+            (directory / "pid").write_text(str(cluster.processes[0].pid))
+            (directory / "brokers").write_text(cluster.brokers)
+    return (directory / "brokers").read_text()
+
+
+def _private_clusters(tmp_path_factory):
+    _require_tools()
+    with contextlib.ExitStack() as stack:
+
+        def make(nodes=1, settings=None, *, start=True, **options):
+            directory = tmp_path_factory.mktemp("kafka")
+            cluster = Cluster(directory, nodes, settings, **options)
+            stack.callback(shutil.rmtree, directory, ignore_errors=True)
+            stack.callback(cluster.stop)
+            if start:
+                cluster.start()
+            return cluster
+
+        yield make
+
+
+@pytest.fixture
+def own_kafka(tmp_path_factory):
+    """`own_kafka(nodes=1, settings=None)` starts a `Cluster` that this test may kill, freeze or configure."""
+    yield from _private_clusters(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def module_kafka(tmp_path_factory):
+    """Like `own_kafka`, for a module's fixture whose cluster several tests share."""
+    yield from _private_clusters(tmp_path_factory)
+
+
+@pytest.fixture
+def unique():
+    """A prefix for topic and group names that no other test or run uses."""
+    return f"t{uuid.uuid4().hex[:12]}"

@@ -1,0 +1,189 @@
+"""Real Apache Kafka on loopback, for tests and benchmarks. It needs Java 17 or later, and Maven to fetch the jars."""
+
+import fcntl
+import os
+import random
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import time
+from pathlib import Path
+
+DEFAULT_VERSION = "4.4.0"
+START_TIMEOUT = 100
+
+_QUICK_JVM = ["-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+_FULL_JVM = ["-Xms1g", "-Xmx1g"]
+_API_VERSIONS_REQUEST = struct.pack(">ihhih", 10, 18, 0, 1, -1)
+_ports_given = set()
+
+
+def free_port():
+    """A port below the ephemeral range, so that no outgoing connection takes it while its node is down."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 32000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
+
+
+def missing_tool(version=None):
+    """The program that must be installed before a cluster can run, if there is one."""
+    if not shutil.which("java"):
+        return "Java"
+    if not _jar_directory(version).is_dir() and not shutil.which("mvn"):
+        return "Maven"
+    return None
+
+
+def _version(version):
+    return version or os.environ.get("KAFKA_VERSION") or DEFAULT_VERSION
+
+
+def _jar_directory(version):
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "asyncstreams" / f"kafka-{_version(version)}"
+
+
+def _fetch_jars(version):
+    jars = _jar_directory(version)
+    jars.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{jars}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not jars.is_dir():
+            partial = f"{jars}.partial"
+            pom = Path(__file__).with_name("kafka-pom.xml")
+            options = [f"-Dkafka.version={version}", f"-DoutputDirectory={partial}", f"-DmarkersDirectory={partial}"]
+            subprocess.run(["mvn", "-B", "-q", "-f", pom, *options, "dependency:copy-dependencies"], check=True)
+            os.rename(partial, jars)
+    return jars
+
+
+class Cluster:
+    """KRaft nodes numbered from 0, each both broker and controller. Entering starts them all, and leaving kills them.
+
+    `settings` are added to each node's server.properties at every start. `full_jit` trades a slower start for
+    the speed that a benchmark needs. Every method blocks.
+    """
+
+    def __init__(self, directory, nodes=1, settings=None, version=None, *, full_jit=False):
+        self.directory = Path(directory).resolve()
+        self.nodes = range(nodes)
+        self.settings = dict(settings or {})
+        self.version = _version(version)
+        self.ports = [free_port() for _ in self.nodes]
+        self.controller_ports = [free_port() for _ in self.nodes]
+        self.brokers = ",".join(f"127.0.0.1:{port}" for port in self.ports)
+        self.processes = {}
+        self._jvm = _FULL_JVM if full_jit else _QUICK_JVM
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self, node=None):
+        """Starts one node, or all that are down, with the data they had, and waits until they answer."""
+        down = [each for each in (self.nodes if node is None else [node]) if each not in self.processes]
+        for each in down:
+            self._configure(each)
+        self._format([each for each in down if not (self._home(each) / "data").exists()])
+        for each in down:
+            self.processes[each] = self._java(each, self._jvm, "kafka.Kafka", self._properties(each))
+        for each in down:
+            self._await_answer(each)
+
+    def kill(self, node=0):
+        process = self.processes.pop(node)
+        process.kill()
+        process.wait()
+
+    def stop(self):
+        for node in list(self.processes):
+            self.kill(node)
+
+    def freeze(self, node=0):
+        """Suspends the node: its sockets stay open and nothing is answered."""
+        self.processes[node].send_signal(signal.SIGSTOP)
+
+    def thaw(self, node=0):
+        self.processes[node].send_signal(signal.SIGCONT)
+
+    def log(self, node=0):
+        return (self._home(node) / "server.log").read_text(errors="replace")
+
+    def _home(self, node):
+        return self.directory / f"node-{node}"
+
+    def _properties(self, node):
+        return self._home(node) / "server.properties"
+
+    def _configure(self, node):
+        replicas = min(3, len(self.nodes))
+        in_sync = 2 if replicas == 3 else 1
+        listener = f"PLAINTEXT://127.0.0.1:{self.ports[node]}"
+        settings = {
+            "process.roles": "broker,controller",
+            "node.id": node,
+            "controller.quorum.voters": ",".join(f"{n}@127.0.0.1:{self.controller_ports[n]}" for n in self.nodes),
+            "controller.listener.names": "CONTROLLER",
+            "listeners": f"{listener},CONTROLLER://127.0.0.1:{self.controller_ports[node]}",
+            "advertised.listeners": listener,
+            "log.dirs": self._home(node) / "data",
+            "auto.create.topics.enable": "false",
+            "default.replication.factor": replicas,
+            "min.insync.replicas": in_sync,
+            "offsets.topic.num.partitions": 2,
+            "offsets.topic.replication.factor": replicas,
+            "transaction.state.log.num.partitions": 2,
+            "transaction.state.log.replication.factor": replicas,
+            "transaction.state.log.min.isr": in_sync,
+            "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
+            "log.cleaner.dedupe.buffer.size": 8 << 20,
+            # A killed node cannot register again, or lose its partitions, until its session has run out.
+            "broker.heartbeat.interval.ms": 500,
+            "broker.session.timeout.ms": 4000,
+        } | self.settings
+        self._home(node).mkdir(parents=True, exist_ok=True)
+        self._properties(node).write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+
+    def _format(self, nodes):
+        tool = ["kafka.tools.StorageTool", "format", "--cluster-id", "YXN5bmNzdHJlYW1zLXRlcw", "--config"]
+        running = {node: self._java(node, _QUICK_JVM, *tool, self._properties(node)) for node in nodes}
+        for node in [node for node, process in running.items() if process.wait()]:
+            raise RuntimeError(f"Kafka could not format node {node}:\n{self.log(node)[-3000:]}")
+
+    def _java(self, node, options, *arguments):
+        classes = f"{_fetch_jars(self.version)}/*"
+        command = ["java", *options, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", classes, *arguments]
+        with open(self._home(node) / "server.log", "ab") as log:
+            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self._home(node))
+
+    def _await_answer(self, node):
+        deadline = time.monotonic() + START_TIMEOUT
+        while not self._answers(node):
+            if self.processes[node].poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"Kafka node {node} did not start:\n{self.log(node)[-3000:]}")
+            time.sleep(0.05)
+
+    def _answers(self, node):
+        try:
+            with socket.create_connection(("127.0.0.1", self.ports[node]), timeout=2) as connection:
+                connection.sendall(_API_VERSIONS_REQUEST)
+                return bool(connection.recv(4))
+        except OSError:
+            return False
