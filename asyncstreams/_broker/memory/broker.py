@@ -1,0 +1,197 @@
+"""One worker's connection to a `MemoryCluster`, with the ways in which a worker can fail."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+
+from asyncstreams._broker.memory.cluster import MemoryCluster
+from asyncstreams._broker.memory.consumer import MemoryConsumer
+from asyncstreams._broker.memory.cursor import Cursor, Sighting
+from asyncstreams._broker.memory.network import RETRY_BACKOFF, Link, Network
+from asyncstreams._broker.memory.producer import Lease, MemoryProducer
+from asyncstreams._broker.protocol import (
+    Committed,
+    Consumer,
+    Fenced,
+    Fetched,
+    Member,
+    OutOfRange,
+    Partition,
+    Producer,
+    Refused,
+    TopicSpec,
+    Unavailable,
+)
+from asyncstreams._settings import Settings
+
+TRANSACTION_TIMEOUT = 60.0
+
+
+class MemoryBroker:
+    """`batch_records` is the most that `read` yields at once, and that one `send` request takes through a network."""
+
+    def __init__(
+        self, cluster: MemoryCluster, settings: Settings, network: Network | None = None, *, batch_records: int = 500
+    ) -> None:
+        self._cluster = cluster
+        self._settings = settings
+        self._group = cluster.group(settings.group)
+        self._link = Link(network)
+        self._batch_records = batch_records
+        self._consumers: list[MemoryConsumer] = []
+        self._readers: list[asyncio.Event] = []
+
+    # Faults
+
+    def disconnect(self, expire: bool = False) -> None:
+        """As kill -9: nothing more reaches the cluster, and the group waits out the session unless `expire` is set.
+
+        From now on requests raise `Unavailable`, polls and reads wait, and the member is not called.
+        """
+        self._link.severed = True
+        self._link.thaw()
+        for consumer in self._consumers:
+            consumer.disconnect(expire=expire)
+
+    def freeze(self) -> None:
+        """Holds requests, answers and deliveries until `thaw`, with no deadline. The session runs down meanwhile."""
+        if not self._link.severed:
+            self._link.freeze()
+            for consumer in self._consumers:
+                consumer.set_silent(True)
+
+    def thaw(self) -> None:
+        """Lets all that was held through. A member that was dropped goes on as a zombie until its next heartbeat."""
+        self._link.thaw()
+        for consumer in self._consumers:
+            consumer.set_silent(False)
+
+    # Clients
+
+    async def start(self) -> None:
+        await self._link.request("start", lambda: None)
+
+    async def close(self) -> None:
+        try:
+            await asyncio.gather(*(consumer.close() for consumer in self._consumers))
+        finally:
+            self._link.closed = True
+            for reader in self._readers:
+                reader.set()
+
+    async def consumer(self, member: Member) -> Consumer:
+        await asyncio.sleep(0)
+        if self._link.closed or self._link.severed:
+            raise Unavailable("no consumer can be made: the connection is closed")
+        consumer = MemoryConsumer(self._cluster, self._settings, self._link, member)
+        consumer.set_silent(self._link.frozen)
+        self._consumers.append(consumer)
+        return consumer
+
+    async def producer(self, transactional_id: str | None = None) -> Producer:
+        def take_over() -> Lease | None:
+            if transactional_id is None:
+                return None
+            transactions = self._cluster.transactions(transactional_id)
+            timeout = max(TRANSACTION_TIMEOUT, 3 * self._settings.commit_interval)
+            return Lease(transactions, transactions.take_over(timeout))
+
+        lease = await self._link.request("init_producer", take_over)
+        return MemoryProducer(self._cluster, self._settings.group, self._link, lease, self._batch_records)
+
+    async def read(
+        self, partition: Partition, start: int, end: int | None, *, committed: bool = True
+    ) -> AsyncGenerator[Fetched, None]:
+        cursor = Cursor(self._cluster, partition, start, committed=committed)
+        while end is None or cursor.position < end:
+            fetched = cursor.take(await self._next_sighting(cursor), self._batch_records, end)
+            if fetched.out_of_range:
+                raise OutOfRange(f"{partition} does not hold offset {cursor.position}")
+            yield fetched
+
+    async def _next_sighting(self, cursor: Cursor) -> Sighting:
+        while not self._link.closed:
+            if self._link.severed or not cursor.look():
+                await self._until_change(cursor.partition)
+                continue
+            try:
+                if sighting := await self._link.request("read", cursor.look, cursor.partition):
+                    return sighting
+            except (Unavailable, Fenced):
+                if not self._link.closed and not self._link.severed:
+                    await asyncio.sleep(RETRY_BACKOFF)
+        raise Unavailable(f"{cursor.partition} cannot be read: the connection is closed")
+
+    async def _until_change(self, partition: Partition) -> None:
+        changed = asyncio.Event()
+        stop_listening = self._cluster.on_change(lambda other: changed.set() if other == partition else None)
+        self._readers.append(changed)
+        try:
+            await changed.wait()
+        finally:
+            self._readers.remove(changed)
+            stop_listening()
+
+    # Administration
+
+    async def topics(self) -> dict[str, int]:
+        return await self._link.request("topics", self._cluster.topics)
+
+    async def topic_config(self, topic: str) -> dict[str, str]:
+        return await self._link.request("topic_config", lambda: self._cluster.topic_config(topic))
+
+    async def create_topics(self, topics: Sequence[TopicSpec]) -> None:
+        def create() -> None:
+            for spec in topics:
+                self._cluster.create_topic(*spec)
+
+        await self._link.request("create_topics", create)
+
+    async def grow_topic(self, topic: str, partitions: int) -> None:
+        await self._link.request("grow_topic", lambda: self._cluster.grow_topic(topic, partitions))
+
+    async def delete_topics(self, topics: Collection[str]) -> None:
+        def delete() -> None:
+            for topic in sorted(topics):
+                self._cluster.delete_topic(topic)
+
+        await self._link.request("delete_topics", delete)
+
+    async def trim(self, offsets: Mapping[Partition, int]) -> None:
+        wanted = sorted(offsets.items())
+
+        def trim() -> None:
+            for partition, offset in wanted:
+                if not self._cluster.log(partition).may_be_trimmed:
+                    raise Refused(f"{partition} cannot be trimmed: its cleanup.policy lacks delete")
+                self._cluster.trim(partition, offset)
+
+        await self._link.request("trim", trim)
+
+    async def start_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        wanted = sorted(partitions)
+        return await self._link.request(
+            "start_offsets", lambda: {partition: self._cluster.start_offset(partition) for partition in wanted}
+        )
+
+    async def end_offsets(self, partitions: Collection[Partition], *, committed: bool) -> dict[Partition, int]:
+        wanted = sorted(partitions)
+        return await self._link.request(
+            "end_offsets", lambda: {partition: self._cluster.end_offset(partition, committed) for partition in wanted}
+        )
+
+    async def committed(self, partitions: Collection[Partition]) -> dict[Partition, Committed]:
+        wanted, offsets = sorted(partitions), self._group.offsets
+        return await self._link.request(
+            "committed", lambda: {partition: found for partition in wanted if (found := offsets.get(partition))}
+        )
+
+    async def group_members(self) -> int:
+        return await self._link.request("group_members", lambda: len(self._group.members))
+
+    async def delete_group(self) -> None:
+        def delete() -> None:
+            if self._group.members:
+                raise Refused(f"group {self._group.name} still has members. Stop its workers first.")
+            self._group.offsets.forget()
+
+        await self._link.request("delete_group", delete)

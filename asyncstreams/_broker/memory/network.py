@@ -1,0 +1,111 @@
+"""The way between one worker and the cluster, and the hook through which a test disturbs it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from asyncstreams._broker.protocol import Partition, Unavailable
+
+T = TypeVar("T")
+
+RETRY_BACKOFF = 0.1
+
+Operation: TypeAlias = Literal[
+    # A consumer's. It retries the first four by itself, and does without a `leave` that fails.
+    "join",
+    "sync",
+    "heartbeat",
+    "fetch",
+    "leave",
+    "commit",
+    "confirm",
+    # A producer's. `Producer.send` makes a `send` for each batch, and `Producer.commit` makes the last two.
+    "init_producer",
+    "send",
+    "send_offsets",
+    "commit_transaction",
+    # The `Broker` methods of these names. A `read` is one fetch, and is retried.
+    "start",
+    "read",
+    "topics",
+    "topic_config",
+    "create_topics",
+    "grow_topic",
+    "delete_topics",
+    "trim",
+    "start_offsets",
+    "end_offsets",
+    "committed",
+    "group_members",
+    "delete_group",
+]
+
+
+class Request(NamedTuple, Generic[T]):
+    operation: Operation
+    partition: Partition | None  # Of a `send` or a `read`.
+    apply: Callable[[], T]  # Makes it take effect, and returns the cluster's answer or raises its `BrokerError`.
+
+
+class Network(Protocol):
+    async def carry(self, request: Request[T]) -> T:
+        """Takes a request to the cluster and brings back the answer. A perfect network returns `request.apply()`.
+
+        Sleep to delay it. Raise before `apply` to lose the request, or after to lose the answer. Keep `apply` and call
+        it later to have a request land after its caller has given up. Call it once at most.
+        """
+
+
+class Link:
+    """What all the clients of one `MemoryBroker` share."""
+
+    def __init__(self, network: Network | None) -> None:
+        self.network = network
+        self.closed = False  # Nothing new is sent, but what the network holds can still land.
+        self.severed = False  # Not even that.
+        self._thawed = asyncio.Event()
+        self._thawed.set()
+
+    @property
+    def frozen(self) -> bool:
+        return not self._thawed.is_set()
+
+    def freeze(self) -> None:
+        self._thawed.clear()
+
+    def thaw(self) -> None:
+        self._thawed.set()
+
+    async def until_thawed(self) -> None:
+        while self.frozen:
+            await self._thawed.wait()
+
+    async def request(
+        self,
+        operation: Operation,
+        effect: Callable[[], T],
+        partition: Partition | None = None,
+        withdrawn: Callable[[], bool] | None = None,
+    ) -> T:
+        """`withdrawn` is asked at the last moment before the request leaves."""
+
+        def apply() -> T:
+            if self.severed:
+                raise Unavailable(f"{operation} failed: the connection is lost")
+            return effect()
+
+        await asyncio.sleep(0)
+        await self.until_thawed()
+        if self.closed or self.severed or (withdrawn and withdrawn()):
+            raise Unavailable(f"{operation} failed: the connection is closed")
+        if self.network is None:
+            return apply()
+        try:
+            answer = await self.network.carry(Request(operation, partition, apply))
+        except Exception:
+            await self.until_thawed()
+            raise
+        await self.until_thawed()
+        if self.severed:
+            raise Unavailable(f"{operation} got no answer: the connection is lost")
+        return answer
