@@ -1,0 +1,106 @@
+"""Topics and their settings, on both brokers."""
+
+import pytest
+
+from asyncstreams._broker.protocol import Committed, OutOfRange, Partition, Refused, TopicSpec
+from asyncstreams._errors import BrokerError
+from tests.broker.test_contract_support import becomes, rig_on_both_brokers, values_of
+
+rig = rig_on_both_brokers()
+
+
+async def test_created_topics_are_listed_and_those_that_exist_are_left_alone(rig):
+    one, two = f"{rig.prefix}-one", f"{rig.prefix}-two"
+    await rig.broker.create_topics([TopicSpec(one, 2, {})])
+    await rig.broker.create_topics([TopicSpec(one, 5, {"cleanup.policy": "compact"}), TopicSpec(two, 1, {})])
+    topics = await rig.broker.topics()
+    assert (topics[one], topics[two]) == (2, 1)
+    assert "__consumer_offsets" not in topics
+    assert "__transaction_state" not in topics
+    defaults = {
+        "cleanup.policy": "delete",
+        "max.message.bytes": "1048588",
+        "retention.ms": "604800000",
+        "delete.retention.ms": "86400000",
+    }
+    config = await rig.broker.topic_config(one)
+    assert {name: config[name] for name in defaults} == defaults
+
+
+async def test_a_topic_has_the_settings_it_was_made_with(rig):
+    given = {"cleanup.policy": "compact", "max.message.bytes": "2000"}
+    [partition] = await rig.topic(config=given)
+    assert (await rig.broker.topic_config(partition.topic)).items() >= given.items()
+
+
+async def test_names_that_kafka_does_not_take_are_refused(rig):
+    await rig.topic(name="a.b")
+    for name in ("a b", "a_b"):
+        with pytest.raises(Refused):
+            await rig.topic(name=name)
+
+
+async def test_asking_about_a_missing_topic_fails_and_creates_nothing(rig):
+    missing = f"{rig.prefix}-missing"
+    with pytest.raises(BrokerError):
+        await rig.broker.topic_config(missing)
+    assert missing not in await rig.broker.topics()
+
+
+async def test_a_topic_grows_and_never_shrinks(rig):
+    [first] = await rig.topic()
+    await rig.write(first, "before")
+    for count in (3, 3, 2):
+        await rig.broker.grow_topic(first.topic, count)
+    assert (await rig.broker.topics())[first.topic] == 3
+    assert await rig.write(Partition(first.topic, 2), "after") == 1
+
+
+async def test_a_deleted_topic_takes_its_records_and_commits_along(rig):
+    [partition] = await rig.topic()
+    await rig.write(partition, "old")
+    await (await rig.transactional()).commit({partition: Committed(1, "")})
+    await becomes(lambda: rig.broker.committed([partition]), {partition: Committed(1, "")})
+    await rig.broker.delete_topics([partition.topic, f"{rig.prefix}-missing"])
+    assert partition.topic not in await rig.broker.topics()
+    await rig.topic()
+    assert await rig.broker.end_offsets([partition], committed=False) == {partition: 0}
+    await becomes(lambda: rig.broker.committed([partition]), {})
+
+
+async def test_trim_moves_the_start_and_never_back(rig):
+    trimmed, untouched = await rig.topic(2)
+    await rig.write(trimmed, "a", "b", "c")
+    for offset in (2, 1):
+        await rig.broker.trim({trimmed: offset})
+        assert await rig.broker.start_offsets([trimmed, untouched]) == {trimmed: 2, untouched: 0}
+    assert values_of(await rig.read(trimmed, 2, 3)) == ["c"]
+    with pytest.raises(OutOfRange):
+        await rig.read(trimmed, 1, 3)
+    await rig.broker.trim({trimmed: 3})
+    assert await rig.broker.start_offsets([trimmed]) == await rig.broker.end_offsets([trimmed], committed=True)
+
+
+async def test_trim_is_refused_past_the_end_and_on_a_compacted_topic(rig):
+    [plain], [compacted] = await rig.topic(), await rig.topic(config={"cleanup.policy": "compact"}, name="compacted")
+    await rig.write(compacted, "a")
+    for partition in (plain, compacted):
+        with pytest.raises(BrokerError):
+            await rig.broker.trim({partition: 1})
+    assert await rig.broker.start_offsets([plain, compacted]) == {plain: 0, compacted: 0}
+
+
+async def test_asking_for_nothing_gives_nothing(rig):
+    broker = rig.broker
+    await broker.create_topics([])
+    await broker.delete_topics([])
+    await broker.trim({})
+    assert await broker.start_offsets([]) == await broker.end_offsets([], committed=True) == {}
+    assert await broker.committed([]) == {}
+
+
+async def test_a_group_that_never_existed_is_empty_and_can_be_deleted(rig):
+    partitions = await rig.topic()
+    await rig.broker.delete_group()
+    assert await rig.broker.group_members() == 0
+    assert await rig.broker.committed(partitions) == {}
