@@ -243,11 +243,23 @@ def _own_encoder(kind: type, as_json: bool) -> Encode:
 def json_pair(annotation: Any) -> tuple[Decode, Encode]:
     """The JSON decoder and encoder of a type that has been taken apart."""
     if (adapter := pydantic_adapter(annotation)) is not None:
-        return adapter.validate_json, lambda value: adapter.dump_json(value, by_alias=True, warnings="error")
+        return adapter.validate_json, _pydantic_encoder(adapter, take_apart(annotation).base)
     check_type(annotation)
-    # A hook is also called for `object`, which would slow it for nothing.
     decoder = msgspec.json.Decoder(Any if annotation is object else annotation, dec_hook=from_plain)
     return decoder.decode, _encode_float if take_apart(annotation).base is float else _encode_json
+
+
+def _pydantic_encoder(adapter: Any, base: Any) -> Encode:
+    expected = base if is_pydantic(base) else object
+
+    def encode(value: Any) -> bytes:
+        # Given another model, pydantic would write whichever fields it could and not complain.
+        if not isinstance(value, expected):
+            raise TypeError(f"Expected {type_name(base)}, got {type(value).__name__}. Convert it, or declare its type.")
+        data: bytes = adapter.dump_json(value, by_alias=True, warnings="error")
+        return data
+
+    return encode
 
 
 def is_pydantic(kind: Any) -> bool:
