@@ -3,12 +3,13 @@
 import enum
 import json
 import re
-from typing import Any
+import types
+from typing import Any, Union, get_args, get_origin
 
 import msgspec
 from msgspec import inspect
 
-from asyncstreams._codecs import is_pydantic, type_name
+from asyncstreams._codecs import is_pydantic, take_apart, type_name
 from asyncstreams._errors import UsageError
 from asyncstreams.serdes._registry import Schema
 
@@ -46,7 +47,25 @@ _DEFAULT_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def derive(annotation: Any, namespace: str | None) -> Any:
-    return _Derivation(namespace).of(inspect.type_info(annotation), type_name(annotation))
+    return _Derivation(namespace).of(_inspected(annotation), type_name(annotation))
+
+
+def _inspected(annotation: Any) -> inspect.Type:
+    """As msgspec sees the type, but with room for the unions that only pydantic can read."""
+    parts = take_apart(annotation)
+    origin, arguments = get_origin(parts.base), get_args(parts.base)
+    node: inspect.Type
+    if origin in (Union, types.UnionType):
+        node = inspect.UnionType(tuple(map(_inspected, arguments)))
+    elif origin is list and arguments:
+        node = inspect.ListType(_inspected(arguments[0]))
+    elif origin is dict and arguments:
+        node = inspect.DictType(_inspected(arguments[0]), _inspected(arguments[1]))
+    else:
+        node = inspect.type_info(parts.base)
+    if not parts.nullable:
+        return node
+    return inspect.UnionType((inspect.NoneType(), *(node.types if isinstance(node, inspect.UnionType) else [node])))
 
 
 class _Derivation:
@@ -111,6 +130,8 @@ class _Derivation:
     def _field(self, field: inspect.Field, where: str) -> dict[str, Any]:
         if not _NAME.fullmatch(field.encode_name):
             raise UsageError(f"{where} is written as {field.encode_name!r}, which Avro does not allow as a name.")
+        if not field.required and field.default is field.default_factory is msgspec.NODEFAULT:
+            raise UsageError(f"{where} may be absent, and an Avro field may not. Give it a default, such as None.")
         kind = self.of(field.type, where)
         default = _default(field)
         if default is msgspec.NODEFAULT:
@@ -149,7 +170,7 @@ def _model_fields(model: Any) -> list[inspect.Field]:
         inspect.Field(
             name,
             info.serialization_alias or name,
-            inspect.type_info(info.annotation),
+            _inspected(info.annotation),
             default=info.default,
             default_factory=info.default_factory or msgspec.NODEFAULT,
         )

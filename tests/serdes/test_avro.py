@@ -44,6 +44,10 @@ class OrderModel(pydantic.BaseModel):
     amount: int
 
 
+class Partial(TypedDict, total=False):
+    note: str
+
+
 class Refund(msgspec.Struct):
     id: str
 
@@ -66,6 +70,11 @@ class Customer(pydantic.BaseModel):
     status: Status = Status.OPEN
     photo: bytes | None = None
     tags: list[str] = pydantic.Field(default_factory=list)
+
+
+class Event(pydantic.BaseModel):
+    about: list[Customer | OrderModel | None]
+    last: Customer | OrderModel | None = None
 
 
 @dataclass
@@ -129,6 +138,11 @@ async def test_a_derived_schema_is_valid_avro_and_loses_nothing(server, registry
     schema = server.latest("orders-value")
     assert avro.schema.parse(json.dumps(schema)).fullname == "shop.Everything"
     assert schema["fields"][-2] == {"name": "note", "type": ["string", "null"], "default": "none"}
+
+
+async def test_unions_within_a_pydantic_model(registry):
+    value = Event(about=[OrderModel(id="a", amount=5), None, Customer(since=NOON)])
+    assert await read(Event, Avro(registry), await write(Event, Avro(registry), value)) == value
 
 
 async def test_a_new_field_with_a_default_keeps_a_derived_schema_compatible(server, registry):
@@ -223,6 +237,8 @@ async def test_a_value_of_another_class_is_the_records_fault(registry):
 async def test_a_writer_that_cannot_exist_stops_the_app(registry):
     with pytest.raises(AsyncStreamsError, match="Give Avro a schema="):
         await write(dict, Avro(registry), PLAIN)
+    with pytest.raises(AsyncStreamsError, match=r"Partial\.note may be absent"):
+        await write(Partial, Avro(registry), {})
     with pytest.raises(AsyncStreamsError, match="needs a record name"):
         await write(str, Avro(registry, subject="record"), "a")
 
