@@ -1,0 +1,99 @@
+"""Runs aiokafka's coroutines with a deadline, and without their logging.
+
+aiokafka retries many requests forever and swallows cancellation in places, so `asyncio.timeout` cannot bound it.
+Each call gets a task instead, which the caller can walk away from.
+
+aiokafka also logs an error for each retry of each client, and for routine events such as a rebalance. This package
+reports what matters itself, so records from its own clients are dropped unless the "aiokafka" logger is at DEBUG.
+Tasks inherit the mark that tells them apart, and other aiokafka clients in the process log as they always do.
+"""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from asyncstreams._broker.kafka.faults import translate
+from asyncstreams._broker.protocol import Unavailable
+
+T = TypeVar("T")
+
+log = logging.getLogger("asyncstreams.kafka")
+
+_ours = contextvars.ContextVar("asyncstreams_kafka_client", default=False)
+
+
+def _worth_logging(record: logging.LogRecord) -> bool:
+    return not _ours.get() or logging.getLogger("aiokafka").isEnabledFor(logging.DEBUG)
+
+
+for _module in ("", ".cluster", ".conn", ".consumer.consumer", ".consumer.group_coordinator", ".producer.sender"):
+    logging.getLogger(f"aiokafka{_module}").addFilter(_worth_logging)
+logging.getLogger("aiokafka.consumer.subscription_state").addFilter(_worth_logging)
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task in which aiokafka is quiet, and whose failure need not be collected."""
+    context = contextvars.copy_context()
+    context.run(_ours.set, True)
+    task = asyncio.create_task(work, context=context)
+    task.add_done_callback(collect)
+    return task
+
+
+def collect(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled():
+        future.exception()
+
+
+async def call(
+    work: Coroutine[Any, Any, T],
+    doing: str,
+    deadline: float | None,
+    *,
+    topic_acl: str = "Describe",
+    needs: asyncio.Future[Any] | None = None,
+) -> T:
+    """The result of `work`, or one of the protocol's errors. It is given up if the background task `needs` ends."""
+    task = spawn(work)
+    watched = [task] if needs is None else [task, needs]
+    try:
+        await asyncio.wait(watched, timeout=deadline, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        unfinished = task.cancel()
+    ended = needs if unfinished else task
+    if ended is None or not ended.done():
+        raise Unavailable(f"Cannot {doing}: Kafka did not complete the request within {deadline:g} s.")
+    if not ended.cancelled() and (error := ended.exception()):
+        raise translate(error, doing, topic_acl)
+    if unfinished or task.cancelled():
+        raise Unavailable(f"Cannot {doing}: the client was closed.")
+    return task.result()
+
+
+async def end(*tasks: asyncio.Future[Any] | None) -> None:
+    """Cancels the tasks until they are done, since some of aiokafka's take the first time as a request to flush."""
+    running = {task for task in tasks if task is not None}
+    for task in running:
+        task.add_done_callback(collect)
+    for _ in range(20):
+        running = {task for task in running if task.cancel()}
+        if not running:
+            return
+        await asyncio.wait(running, timeout=0.01)
+
+
+class Backoff:
+    """Pauses that double from 10 ms to `longest` seconds."""
+
+    def __init__(self, longest: float = 1.0) -> None:
+        self._longest = longest
+        self._last = 0.005
+
+    def next(self) -> float:
+        self._last = min(2 * self._last, self._longest)
+        return self._last
+
+    async def wait(self) -> None:
+        await asyncio.sleep(self.next())
