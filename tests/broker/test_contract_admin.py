@@ -1,10 +1,11 @@
 """Topics and their settings, on both brokers."""
 
+import asyncio
+
 import pytest
 
 from asyncstreams._broker.protocol import Committed, OutOfRange, Partition, Refused, TopicSpec
-from asyncstreams._errors import BrokerError
-from tests.broker.test_contract_support import becomes, rig_on_both_brokers, values_of
+from tests.broker.test_contract_support import becomes, outgoing, rig_on_both_brokers, values_of
 
 rig = rig_on_both_brokers()
 
@@ -40,10 +41,20 @@ async def test_names_that_kafka_does_not_take_are_refused(rig):
             await rig.topic(name=name)
 
 
-async def test_asking_about_a_missing_topic_fails_and_creates_nothing(rig):
+async def test_asking_about_a_missing_topic_is_refused_and_creates_nothing(rig):
     missing = f"{rig.prefix}-missing"
-    with pytest.raises(BrokerError):
-        await rig.broker.topic_config(missing)
+    partition, broker, producer = Partition(missing, 0), rig.broker, await rig.broker.producer()
+    outcomes = await asyncio.gather(
+        broker.topic_config(missing),
+        broker.grow_topic(missing, 2),
+        broker.trim({partition: 0}),
+        broker.start_offsets([partition]),
+        broker.end_offsets([partition], committed=True),
+        producer.send({partition: outgoing("a")}),
+        return_exceptions=True,
+    )
+    assert [type(outcome) for outcome in outcomes] == [Refused] * 6
+    assert await broker.committed([partition]) == {}
     assert missing not in await rig.broker.topics()
 
 
@@ -85,7 +96,7 @@ async def test_trim_is_refused_past_the_end_and_on_a_compacted_topic(rig):
     [plain], [compacted] = await rig.topic(), await rig.topic(config={"cleanup.policy": "compact"}, name="compacted")
     await rig.write(compacted, "a")
     for partition in (plain, compacted):
-        with pytest.raises(BrokerError):
+        with pytest.raises(Refused):
             await rig.broker.trim({partition: 1})
     assert await rig.broker.start_offsets([plain, compacted]) == {plain: 0, compacted: 0}
 

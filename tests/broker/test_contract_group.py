@@ -146,9 +146,43 @@ async def test_commits_keep_their_metadata_may_go_back_and_belong_to_one_group(r
     worker = await rig.alone(one.topic)
     await worker.consumer.commit({one: Committed(9, "nine"), two: Committed(0, "")})
     await worker.consumer.commit({one: Committed(4, "m" * 4096)})
-    await worker.consumer.commit({})
     assert await rig.broker.committed([one, two, never]) == {one: Committed(4, "m" * 4096), two: Committed(0, "")}
     assert await (await rig.connect(group=f"{rig.prefix}-other")).committed([one]) == {}
+
+
+async def test_an_empty_commit_does_nothing(rig):
+    [partition] = await rig.topic()
+    worker = await rig.alone(partition.topic)
+    await worker.consumer.commit({})
+    assert await rig.broker.committed([partition]) == {}
+
+
+async def test_a_commit_for_a_partition_that_has_moved_is_fenced_and_a_rebalance_follows(rig):
+    kept, moved = await rig.topic(2)
+    first = await rig.alone(kept.topic)
+    await rig.join("b", kept.topic)
+    await first.until_among("a", "b")
+    generation = first.generation
+    with pytest.raises(Fenced):
+        await first.consumer.commit({kept: Committed(1, ""), moved: Committed(1, "")})
+    await first.until_after(generation)
+    assert await rig.broker.committed([kept, moved]) == {}
+
+
+@pytest.mark.parametrize("during", ["describe", "assign", "assigned"])
+async def test_a_subscribe_in_the_middle_of_a_rebalance_is_not_lost(rig, during):
+    [one], [two] = await rig.topic(name="one"), await rig.topic(name="two")
+    worker = Worker("a")
+    method = getattr(worker, during)
+
+    def subscribe_once(*arguments):
+        setattr(worker, during, method)
+        worker.consumer.subscribe([one.topic, two.topic])
+        return method(*arguments)
+
+    setattr(worker, during, subscribe_once)
+    await rig.join(worker, one.topic)
+    await worker.until(lambda: worker.share and sorted(worker.share.partitions) == [one, two])
 
 
 async def test_oversized_metadata_is_refused_and_the_consumer_lives_on(rig):

@@ -13,8 +13,8 @@ from asyncstreams._broker.protocol import (
     MetadataTooLarge,
     OutOfRange,
     Refused,
+    Unavailable,
 )
-from asyncstreams._errors import BrokerError
 from tests.broker.test_contract_support import (
     PATIENCE,
     TIMESTAMP,
@@ -224,12 +224,18 @@ async def test_a_cancelled_commit_is_all_or_nothing_once_the_next_producer_start
     assert outcome in [([], {}), (["a"], {source: Committed(1, "")})]
 
 
-async def test_closing_the_broker_closes_its_producers(rig):
+async def test_closing_the_broker_closes_its_producers_and_readers(rig):
     [partition] = await rig.topic()
     broker = await rig.connect()
     producer = await broker.producer()
+    reading = broker.read(partition, 0, None)
+    assert (await anext(reading))[2:4] == (0, 0)
+    waiting = asyncio.create_task(anext(reading))
+    await asyncio.sleep(0)
     async with asyncio.timeout(2):
         await broker.close()
-    with pytest.raises(BrokerError):
+    with pytest.raises(Unavailable):
+        await asyncio.wait_for(waiting, PATIENCE)
+    with pytest.raises(Unavailable):
         await producer.send({partition: outgoing("late")})
     assert await ends(rig, partition) == [0, 0]

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from asyncstreams._broker.memory import MemoryCluster
-from asyncstreams._broker.protocol import Committed, Fenced, MetadataTooLarge, Partition, Refused, Unavailable
+from asyncstreams._broker.protocol import Committed, Fenced, MetadataTooLarge, Partition, Refused
 from asyncstreams._virtual_time import START
 from tests.broker.test_contract_support import memory_rig, outgoing, values_of
 
@@ -52,7 +52,7 @@ async def test_records_are_ordered_across_partitions_and_may_jump(rig):
     assert values_of(await rig.read(one, 0, 10**15 + 1)) == ["b"]
     with pytest.raises(ValueError, match="below the end"):
         append(one, None, b"d", 1, offset=5)
-    with pytest.raises(Unavailable, match=r"missing\[0\] does not exist"):
+    with pytest.raises(Refused, match=r"missing\[0\] does not exist"):
         append(Partition("missing", 0), None, b"d", 1)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from asyncstreams._broker.memory.group import Group
 from asyncstreams._broker.memory.log import Log, Stored
 from asyncstreams._broker.memory.transactions import Participant, Transactions
-from asyncstreams._broker.protocol import Committed, Headers, Outgoing, Partition, Refused, Unavailable
+from asyncstreams._broker.protocol import Committed, Headers, Outgoing, Partition, Refused
 from asyncstreams._errors import UsageError
 from asyncstreams._settings import topic_name
 
@@ -84,7 +84,7 @@ class MemoryCluster:
 
     def grow_topic(self, name: str, partitions: int) -> None:
         if name not in self._counts:
-            raise Unavailable(f"topic {name} does not exist")
+            raise Refused(f"topic {name} does not exist")
         for number in range(self._counts[name], partitions):
             partition = Partition(name, number)
             self._logs[partition] = Log(partition, self._configs[name])
@@ -176,8 +176,8 @@ class MemoryCluster:
         return self._logs.get(partition)
 
     def log(self, partition: Partition) -> Log:
-        if partition not in self._logs:  # Kafka cannot tell this from metadata that has yet to spread.
-            raise Unavailable(f"{partition} does not exist")
+        if partition not in self._logs:
+            raise Refused(f"{partition} does not exist")
         return self._logs[partition]
 
     def group(self, name: str) -> Group:

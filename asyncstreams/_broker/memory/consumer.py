@@ -41,7 +41,7 @@ class MemoryConsumer:
                 return results
 
     def seek(self, partition: Partition, offset: int) -> None:
-        if partition in self._membership.partitions:
+        if self._membership.holds(partition):
             committed = self._settings.isolation_level == "read_committed"
             self._cursors[partition] = Cursor(self._cluster, partition, offset, committed=committed)
             self._cluster.note_fetch(self._settings.group, partition, offset)

@@ -22,7 +22,6 @@ class Membership:
     def __init__(
         self, cluster: MemoryCluster, settings: Settings, link: Link, member: Member, on_change: Callable[[], None]
     ) -> None:
-        self.partitions: frozenset[Partition] = frozenset()  # Empty during a rebalance.
         self.failure: Exception | None = None
         self._cluster = cluster
         self._group = cluster.group(settings.group)
@@ -33,7 +32,8 @@ class Membership:
         self._session = Session(settings.session_timeout, self._nudged.set)
         self._topics: list[str] = []
         self._ticket = Ticket("", -1)
-        self._assigned = False
+        self._partitions: frozenset[Partition] = frozenset()  # Of the ticket's generation.
+        self._assigned = False  # False during a rebalance.
         self._must_rejoin = False
         self._stopped = False
         self._task: asyncio.Task[None] | None = None
@@ -45,10 +45,20 @@ class Membership:
         if self._task is None and not self._stopped:
             self._task = asyncio.create_task(self._run(), name=f"membership of {self._group.name}")
 
+    def holds(self, partition: Partition) -> bool:
+        return self._assigned and partition in self._partitions
+
     async def commit(self, offsets: Mapping[Partition, Committed]) -> None:
         ticket, offsets = self._ticket, dict(offsets)
+        foreign = [partition for partition in offsets if partition not in self._partitions]
+
+        def commit() -> None:
+            if foreign:
+                raise Fenced(f"{foreign[0]} is not this member's in generation {ticket.generation}")
+            self._group.commit(ticket, offsets)
+
         try:
-            await self._link.request("commit", lambda: self._group.commit(ticket, offsets))
+            await self._link.request("commit", commit)
         except Fenced:
             self._rejoin()
             raise
@@ -94,7 +104,8 @@ class Membership:
 
     def _hold(self, share: Share | None) -> None:
         self._assigned = share is not None
-        self.partitions = frozenset(share.partitions if share else ())
+        if share is not None:
+            self._partitions = frozenset(share.partitions)
         self._on_change()
 
     async def _run(self) -> None:
