@@ -93,6 +93,8 @@ class KafkaConsumer:
         return self._holds(partition) and self._membership.fetching.prefetcher.in_touch(partition)
 
     async def commit(self, offsets: Mapping[Partition, Committed]) -> None:
+        if not offsets:
+            return
         doing = f"commit offsets for group {self._group}"
         try:
             await call(self._commit(offsets), doing, self._deadline, topic_acl="Read")

@@ -79,7 +79,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         coordinator._push_error_to_user = report
         if coordinator._group_instance_id is not None:
             coordinator._send_req = send_as_instance
-        self.fetching.made.subscribe(sorted(topics), listener=self)
+        self.fetching.made.subscribe(sorted(topics) or ["-"], listener=self)  # It rejects an empty list.
 
     def rejoin(self) -> None:
         if self._coordinator is not None:
