@@ -1,0 +1,78 @@
+"""The jobs on asyncstreams, as a user would write them. Every setting has its default unless a flag changes it."""
+
+import job
+from job import Done, Job
+
+import asyncstreams
+from asyncstreams import Context, Record, Topology
+
+
+def copy(jobs):
+    if job.OPTION == "guarded":
+        return jobs.map(job.wait, timeout=5, retry=asyncstreams.Retry(3))
+    return jobs.map(job.wait)
+
+
+def plain(jobs):
+    if job.OPTION == "threads":
+        return jobs.map(job.blocking, run_in="thread", concurrency=200)
+    return jobs.map(job.blocking)
+
+
+def flaky(jobs):
+    return jobs.map(job.flaky, retry=asyncstreams.Retry(2, delay=job.RETRY_DELAY, jitter=0))
+
+
+def http(jobs):
+    if job.OPTION:
+        return jobs.map(job.call, concurrency="auto" if job.OPTION == "auto" else int(job.OPTION))
+    return jobs.map(job.call)
+
+
+def limited(jobs):
+    return jobs.map(job.wait, rate=asyncstreams.Limit(int(job.OPTION), per=1, scope="app"))
+
+
+def count(jobs):
+    seen = asyncstreams.Store("seen", int)
+
+    def tally(record: Record[str, Job], ctx: Context[Done]) -> None:
+        state = ctx.state(seen)
+        n = state.get(0)
+        state.set(n + 1)
+        ctx.emit(Done(n))
+
+    return jobs.process(tally, stores=[seen])
+
+
+def keep(jobs):
+    kept = asyncstreams.Store("kept", str)
+
+    def store(record: Record[str, Job], ctx: Context[Done]) -> None:
+        state = ctx.state(kept)
+        ctx.emit(Done(0 if state.get() is None else 1))
+        state.set(job.kept_value(record.value))
+
+    return jobs.process(store, stores=[kept])
+
+
+def window(jobs):
+    counts = jobs.window(asyncstreams.Tumbling(job.WINDOW_SECONDS)).count(name="seen")
+    return counts.changes().map(lambda update: Done(update.value - 1))
+
+
+def timers(jobs):
+    def postpone(record: Record[str, Job], ctx: Context[Done]) -> None:
+        ctx.schedule("silence", after=86400)
+        ctx.emit(Done(record.value.n))
+
+    def on_silence(timer, ctx: Context[Done]) -> None:
+        raise RuntimeError("no timer is due within a run")
+
+    return jobs.process(postpone, on_timer=on_silence, name="silence")
+
+
+JOBS = {steps.__name__: steps for steps in (copy, plain, flaky, http, limited, count, keep, window, timers)}
+
+topology = Topology("benchmark")
+JOBS[job.JOB](topology.source(job.SOURCE, value=Job)).sink(job.SINK, value=Done)

@@ -1,0 +1,119 @@
+"""The results as Markdown, which reads well enough in a terminal too."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from benchmarks.results import Results
+from benchmarks.targets import TARGETS, Target
+from benchmarks.workloads import CONTENDERS, FRAMEWORKS, HEADLINE, OURS, WORKLOADS
+
+PRODUCTS = (OURS, "floor", "confluent", *FRAMEWORKS)
+UNITS = {"rate": "/s", "p99_ms": " ms p99", "repeated": " repeats", "restore_s": " s"}
+NOTHING = "Nothing has been measured yet."
+
+
+def figure(value: float) -> str:
+    """Three significant digits, which is more than a run can be trusted for."""
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def main_metric(workload: str) -> str:
+    return {"live": "p99_ms", "crash": "repeated", "restore": "restore_s"}.get(WORKLOADS[workload].trial, "rate")
+
+
+def describe_run(run: dict[str, float]) -> str:
+    units = UNITS | {"cpu_us": " µs CPU", "memory_mb": " MB", "verified": " verified"}
+    return ", ".join(figure(run[metric]) + unit for metric, unit in units.items() if metric in run)
+
+
+def headline(results: Results) -> str:
+    titles = {"live": "live p99, ms", "crash": "crash repeats"}
+    rows = [
+        [CONTENDERS[contender].label, *(_cell(results, workload, contender) for workload in HEADLINE)]
+        for contender in PRODUCTS
+    ]
+    return _table(["", *(titles.get(name, name) for name in HEADLINE)], [row for row in rows if any(row[1:])], text=1)
+
+
+def targets(results: Results, only_measured: bool = False) -> str:
+    rows = []
+    for target in TARGETS:
+        value = target.measure(results)
+        measured = "" if value is None else f"{figure(value)} {target.unit}".strip()
+        verdict = target.verdict(results)
+        if not (only_measured and verdict == "not measured"):
+            rows.append([target.title, _bound(target), measured, verdict])
+    return _table(["Measure", "Target", "Measured", "Verdict"], rows, text=4) if rows else ""
+
+
+def peers_ahead(results: Results) -> str:
+    lines = []
+    for workload in (*HEADLINE, "restore"):
+        metric = main_metric(workload)
+        ours = results.median(metric, workload)
+        for peer in ("confluent", *FRAMEWORKS):
+            theirs = results.median(metric, workload, peer)
+            if ours is not None and theirs is not None and (theirs > ours if metric == "rate" else theirs < ours):
+                both = f"{figure(theirs)}{UNITS[metric]} against our {figure(ours)}"
+                lines.append(f"- {workload}: {CONTENDERS[peer].label}, with {both}.")
+    return "\n".join(lines) or ("No peer is ahead in the rows measured." if results.rows else NOTHING)
+
+
+def details(results: Results) -> str:
+    rows = []
+    for workload, about in WORKLOADS.items():
+        metric = main_metric(workload)
+        for contender in about.contenders:
+            start = [workload, CONTENDERS[contender].label]
+            if failure := results.failure(workload, contender):
+                rows.append([*start, f"**Failed:** {failure}", "", "", "", ""])
+            elif values := results.values(metric, workload, contender):
+                spread = f"{figure(min(values))} to {figure(max(values))}" if len(values) > 1 else ""
+                costs = [results.median(cost, workload, contender) for cost in ("cpu_us", "memory_mb")]
+                median = figure(statistics.median(values)) + UNITS[metric]
+                rows.append([*start, median, spread, str(len(values)), *(figure(c) if c else "" for c in costs)])
+    return _table(["Workload", "Contender", "Median", "Range", "Runs", "CPU per record, µs", "Peak MB"], rows, text=2)
+
+
+def conditions(results: Results) -> str:
+    rows = results.rows.values()
+    versions = {f"{name} {version}" for row in rows for name, version in row["versions"].items()}
+    facts = {
+        "Date": {row["date"] for row in rows},
+        "Machine": {row["machine"] for row in rows},
+        "Kafka": {row["kafka"] for row in rows},
+        "Length of a run": {f"{row['seconds']:g} s" for row in rows},
+        "Versions": versions,
+    }
+    return "\n".join(f"- {name}: {', '.join(sorted(found))}" for name, found in facts.items()) if rows else NOTHING
+
+
+def _cell(results: Results, workload: str, contender: str) -> str:
+    if results.failure(workload, contender):
+        return "failed"
+    median = results.median(main_metric(workload), workload, contender)
+    if median is None:
+        return ""
+    return f"**{figure(median)}**" if contender == OURS else figure(median)
+
+
+def _bound(target: Target) -> str:
+    if target.low is not None and target.high is not None:
+        return f"{target.low:g} to {target.high:g} {target.unit}"
+    if target.low is not None:
+        return f"≥ {target.low:g} {target.unit}" + (f" (minimum {target.minimum:g})" if target.minimum else "")
+    return "none" if target.high is None else f"≤ {target.high:g} {target.unit}".strip()
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]], text: int) -> str:
+    """The first `text` columns align left, and the rest right."""
+    if not rows:
+        return NOTHING
+    widths = [max(3, *map(len, column)) for column in zip(head, *rows, strict=True)]
+
+    def line(cells: Iterable[str]) -> str:
+        padded = (cell.ljust(widths[at]) if at < text else cell.rjust(widths[at]) for at, cell in enumerate(cells))
+        return f"| {' | '.join(padded)} |"
+
+    rule = ("-" * width if at < text else "-" * (width - 1) + ":" for at, width in enumerate(widths))
+    return "\n".join(map(line, [head, rule, *rows]))

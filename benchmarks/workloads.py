@@ -1,0 +1,152 @@
+"""What is run, and by whom."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+OURS = "asyncstreams"
+DRAWS = 100  # Each record carries a random draw below this, which picks its wait. The first record's draw is DRAWS.
+APP_LIMIT = 5000
+
+
+@dataclass(frozen=True)
+class Input:
+    """A topic of records. It has `records` of them, or else enough for `per_second` throughout a run."""
+
+    per_second: int = 0
+    records: int = 0
+    keys: int | None = 10_000  # None gives each record a key of its own.
+    partitions: int = 4
+    value_bytes: int = 100
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    environment: str
+    app: str
+    flags: tuple[str, ...] = ()
+    option: str = ""
+    workers: int = 1
+    scraped: bool = False
+    batches: Mapping[str, int] = field(default_factory=dict)  # By workload, and "" for the rest.
+
+    def batch(self, workload: str) -> int:
+        return self.batches.get(workload, self.batches.get("", 0))
+
+
+@dataclass(frozen=True)
+class Workload:
+    job: str
+    input: Input
+    waits: tuple[float, ...]
+    close: tuple[str, ...] = ()  # The contenders whose ratios are near enough to need repeats.
+    others: tuple[str, ...] = ()
+    trial: Literal["timed", "drain", "live", "crash", "restore"] = "timed"
+    concurrency: int = 1000
+    service: tuple[float, int] | None = None  # Seconds per call, and the calls that it bears at once.
+    stretch: float = 1  # Multiplies the length of a run.
+
+    @property
+    def contenders(self) -> tuple[str, ...]:
+        return self.close + self.others
+
+
+def waits(usual: float, rare: float | None = None, first: float | None = None) -> tuple[float, ...]:
+    return (rare or usual, *[usual] * (DRAWS - 1), first or usual)
+
+
+def spread_waits(mean: float) -> tuple[float, ...]:
+    """From half to one and a half times the mean, so that calls do not finish in waves."""
+    return tuple(mean * (0.5 + draw / DRAWS) for draw in range(DRAWS + 1))
+
+
+_ours = Contender(OURS, OURS, "asyncstreams_app")
+
+CONTENDERS = {
+    OURS: _ours,
+    "floor": Contender("Floor", "loops", "floor"),
+    "confluent": Contender(
+        "confluent-kafka, batched",
+        "loops",
+        "confluent_app",
+        batches={"": 50_000, "noop": 20_000, "plain": 20_000, "tail": 200_000, "flaky": 200_000, "http": 10_000},
+    ),
+    "quix": Contender("Quix Streams", "quix", "quix_app"),
+    "quix-batched": Contender(
+        "Quix Streams, batched", "quix", "quix_app", batches={"": 50_000, "tail": 100_000, "http": 10_000}
+    ),
+    "faststream": Contender(
+        "FastStream, batched", "faststream", "faststream_app", batches={"": 20_000, "tail": 100_000}
+    ),
+    "faust": Contender("Faust, batched", "faust", "faust_app", batches={"": 10_000, "tail": 20_000}),
+    "flechtwerk": Contender("flechtwerk", "flechtwerk", "flechtwerk_app", batches={"": 10_000, "tail": 50_000}),
+    "pyrallel": Contender("pyrallel", "pyrallel", "pyrallel_app"),
+    "kafka-streams": Contender("Kafka Streams", "kafka-streams", "StreamsApp"),
+    "asyncstreams-exactly-once": replace(_ours, label="exactly-once", flags=("--guarantee", "exactly_once")),
+    "asyncstreams-guarded": replace(_ours, label="timeout and retry", option="guarded"),
+    "asyncstreams-metrics": replace(_ours, label="metrics on", scraped=True),
+    "asyncstreams-threads": replace(_ours, label="200 threads", option="threads"),
+    "asyncstreams-two": replace(_ours, label="two workers", workers=2),
+    "asyncstreams-limited": replace(_ours, label="two workers, one limit", workers=2, option=str(APP_LIMIT)),
+    "asyncstreams-auto": replace(_ours, label='concurrency="auto"', option="auto"),
+    **{f"asyncstreams-{n}": replace(_ours, label=f"concurrency={n}", option=str(n)) for n in (50, 100, 150)},
+}
+FIXED_CONCURRENCIES = ("asyncstreams-50", "asyncstreams-100", "asyncstreams-150")
+BATCHED = ("confluent", "quix-batched", "faststream", "faust", "flechtwerk")
+FRAMEWORKS = ("quix", "quix-batched", "faststream", "faust", "flechtwerk", "pyrallel", "kafka-streams")
+
+_main = Input(per_second=800_000)
+_wide = Input(per_second=300_000, keys=100_000)
+_distinct = Input(per_second=120_000, keys=None)
+_none, _steady, _tail = waits(0), waits(0.01), waits(0.01, rare=1)
+_async_peers = ("faststream", "faust", "flechtwerk", "pyrallel")
+_eos = "asyncstreams-exactly-once"
+
+# Workloads that share an input stand together, so that it is deleted early.
+WORKLOADS = {
+    "steady": Workload(
+        "copy",
+        _main,
+        _steady,
+        close=(OURS, "floor", _eos, "asyncstreams-guarded", "asyncstreams-metrics"),
+        others=("confluent", *FRAMEWORKS),
+    ),
+    "tail": Workload("copy", _main, _tail, (OURS, "floor", _eos), ("confluent", "quix-batched", *_async_peers)),
+    "flaky": Workload("flaky", _main, _steady, (OURS,), ("floor", "confluent")),
+    "noop": Workload("copy", _main, _none, (OURS, "floor"), ("confluent", *_async_peers, "asyncstreams-two")),
+    "plain": Workload("plain", _main, _none, (OURS, "quix"), ("confluent", "kafka-streams")),
+    "count": Workload("count", _main, _none, (OURS, "quix"), ("kafka-streams",)),
+    "window": Workload("window", _main, _none, (OURS, "quix"), ("kafka-streams",)),
+    "http": Workload("http", _main, _none, (), (OURS, "floor", "confluent", "quix-batched"), service=(0.01, 10_000)),
+    "limit": Workload("limited", _main, _steady, (), ("asyncstreams-limited",), stretch=1.5),
+    "overload": Workload("http", _main, _none, (), ("asyncstreams-auto", *FIXED_CONCURRENCIES), service=(0.04, 100)),
+    "timers": Workload("timers", _main, _none, (), (OURS,)),
+    "live": Workload(
+        "copy",
+        Input(records=1),
+        _tail,
+        (OURS, "floor"),
+        ("confluent", "quix-batched", "flechtwerk", "pyrallel"),
+        trial="live",
+    ),
+    "crash": Workload(
+        "copy", Input(records=60_000), waits(0.01, rare=1, first=8), (), (OURS, "floor", "confluent"), trial="crash"
+    ),
+    "blocking": Workload("plain", Input(25_000, partitions=1), _steady, (), (OURS, "asyncstreams-threads")),
+    "backlog-tenth": Workload("copy", Input(_main.per_second // 10), _tail, (), (OURS,)),
+    "keys-100k": Workload("copy", _wide, _steady, (), (OURS,)),
+    "count-100k": Workload("count", _wide, _none, (), (OURS,)),
+    "window-100k": Workload("window", _wide, _none, (), (OURS,)),
+    "timers-100k": Workload("timers", _wide, _none, (), (OURS,)),
+    "partitions-20": Workload("copy", Input(120_000, partitions=20), _steady, (), (OURS,)),
+    "partitions-200": Workload("copy", Input(120_000, partitions=200), _steady, (), (OURS,)),
+    "values-1000": Workload("copy", Input(120_000, value_bytes=1000), _steady, (), (OURS,)),
+    "calls-1k": Workload("copy", _distinct, spread_waits(0.03), (), (OURS,)),
+    "calls-10k": Workload("copy", _distinct, spread_waits(0.3), (), (OURS,), concurrency=10_000),
+    "calls-100k": Workload("copy", _distinct, spread_waits(3), (), (OURS,), concurrency=100_000, stretch=2),
+    "restore": Workload("keep", Input(records=1_000_000, keys=None), _none, (), (OURS, "quix"), trial="restore"),
+    "state-1m": Workload("count", Input(records=1_000_000, keys=None), _none, (), (OURS,), trial="drain"),
+    "state-10m": Workload("count", Input(records=10_000_000, keys=None), _none, (), (OURS,), trial="drain"),
+}
+HEADLINE = ("noop", "plain", "steady", "tail", "flaky", "http", "count", "window", "live", "crash")

@@ -1,0 +1,134 @@
+import random
+
+import pytest
+
+from benchmarks import report
+from benchmarks.errors import Failure
+from benchmarks.rates import cpu_per_record, measured_span, percentile
+from benchmarks.results import Results, faults_in
+from benchmarks.targets import TARGETS, Target
+from benchmarks.verify import Faults, Verifier
+from benchmarks.workloads import CONTENDERS, WORKLOADS
+
+CONDITIONS = {"machine": "m", "kafka": "k", "versions": {}, "seconds": 6}
+
+
+def check(outputs, owed=(3, 3)):
+    verifier = Verifier(sent=[3, 3])
+    verifier.see(outputs)
+    return verifier.faults(owed)
+
+
+@pytest.mark.parametrize(
+    ("first_key", "expected"),
+    [
+        ([0, 1, 2], Faults()),
+        ([0, 2], Faults(lost=1)),
+        ([0, 1], Faults(lost=1)),
+        ([], Faults(lost=3)),
+        ([0, 1, 1, 2], Faults(repeated=1)),
+        ([0, 1, 2, 1, 2], Faults(repeated=2)),
+        ([0, 2, 1], Faults(reordered=1)),
+        ([1, 0, 0], Faults(lost=1, repeated=1, reordered=1)),
+        ([0, 1, 2, 3], Faults(invented=1)),
+    ],
+)
+def test_the_verifier_names_each_fault(first_key, expected):
+    assert check([(1, 0), *((0, n) for n in first_key), (1, 1), (1, 2)]) == expected
+
+
+def test_records_above_the_committed_offset_are_not_owed_but_may_leave_no_gap():
+    assert check([(0, 0), (1, 0)], owed=(1, 0)) == Faults()
+    assert check([(0, 0), (0, 2)], owed=(1, 0)) == Faults(lost=1)
+
+
+def test_repeats_are_a_fault_except_after_a_crash():
+    run = {"lost": 0, "repeated": 7, "reordered": 0, "invented": 0}
+    assert faults_in(run, "steady", "floor") == "7 repeated"
+    assert faults_in(run, "crash", "floor") == ""
+    assert faults_in(run | {"lost": 1}, "crash", "floor") == "1 lost"
+
+
+def test_a_slow_first_third_is_left_out():
+    appended = [*range(0, 3000, 100), *range(3000, 9001)]
+    assert measured_span(appended).rate == 1000
+
+
+def test_bursts_are_counted_with_the_time_that_they_took():
+    appended = [second * 1000 for second in range(5) for _ in range(500)]
+    assert measured_span(appended).rate == 500
+
+
+@pytest.mark.parametrize("stopped", [8100, 9000, 11_900])
+def test_batches_are_timed_whole_wherever_the_run_stops(stopped):
+    starts = [0, 4000, 8000]
+    appended = [start + ms for start in starts for ms in range(1, 1001) if start + ms <= stopped]
+    assert measured_span(appended, starts).rate == 250
+
+
+@pytest.mark.parametrize("appended", [[], [5], [5, 5, 5]])
+def test_too_little_output_is_a_failure_and_not_a_rate(appended):
+    with pytest.raises(Failure):
+        measured_span(appended)
+
+
+def test_cpu_is_taken_over_the_measured_span_alone():
+    span = measured_span(range(3001))
+    samples = [(0, 0.0), (500, 5.0), (1500, 5.5), (3500, 6.5)]
+    assert cpu_per_record(samples, span) == pytest.approx(500)
+
+
+def test_percentiles_go_by_rank():
+    values = random.Random(0).sample(range(1, 201), 200)
+    assert (percentile(values, 50), percentile(values, 99)) == (100, 198)
+
+
+def test_a_later_benchmark_replaces_only_the_rows_that_it_runs(tmp_path):
+    path = tmp_path / "results.json"
+    first = Results(path)
+    first.add("steady/floor", CONDITIONS, {"rate": 1})
+    first.add("steady/quix", CONDITIONS, {"rate": 2})
+    second = Results(path)
+    for rate in (10, 90, 20):
+        second.add("steady/floor", CONDITIONS, {"rate": rate})
+    saved = Results(path)
+    assert saved.values("rate", "steady", "floor") == [10, 90, 20]
+    assert (saved.median("rate", "steady", "floor"), saved.median("rate", "steady", "quix")) == (20, 2)
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        ({"rate": 90}, "met"),
+        ({"rate": 80}, "**missed**, above the minimum"),
+        ({"rate": 60}, "**missed**"),
+        ("wrong output: 1 lost", "**failed**"),
+    ],
+)
+def test_verdicts(ours, verdict):
+    results = Results(None)
+    results.add("steady/floor", CONDITIONS, {"rate": 100})
+    results.add("steady/asyncstreams", CONDITIONS, ours)
+    target = Target("", "rate", (("steady", "asyncstreams"),), (("steady", "floor"),), low=0.9, minimum=0.7)
+    assert target.verdict(results) == verdict
+
+
+def test_every_target_has_rows_that_the_benchmark_runs():
+    for target in TARGETS:
+        for rows in (target.rows, target.base):
+            if isinstance(rows, tuple):
+                assert all(name in CONTENDERS and name in WORKLOADS[load].contenders for load, name in rows), target
+
+
+def test_the_report_replaces_its_blocks_and_shows_failures(tmp_path):
+    page = tmp_path / "benchmarks.md"
+    page.write_text("".join(f"Prose.\n<!-- {name} -->stale<!-- /{name} -->\n" for name in report.BLOCKS))
+    results = Results(None)
+    results.add("steady/asyncstreams", CONDITIONS, {"rate": 61_234})
+    results.add("steady/faust", CONDITIONS, "exited with status 1")
+    report.write(results, page)
+    text = page.read_text(encoding="utf-8")
+    assert "stale" not in text
+    assert text.count("Prose.") == len(report.BLOCKS)
+    assert "61,200" in text and "exited with status 1" in text
+    assert "61,200" in page.with_suffix(".svg").read_text(encoding="utf-8")
