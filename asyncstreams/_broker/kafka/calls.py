@@ -25,7 +25,11 @@ _ours = contextvars.ContextVar("asyncstreams_kafka_client", default=False)
 
 
 def _worth_logging(record: logging.LogRecord) -> bool:
-    return not _ours.get() or logging.getLogger("aiokafka").isEnabledFor(logging.DEBUG)
+    if not _ours.get():
+        return True
+    # At DEBUG, aiokafka shows each request in full, and this one carries the password or token.
+    secret = any(type(argument).__name__.startswith("SaslAuthenticate") for argument in record.args or ())
+    return not secret and logging.getLogger("aiokafka").isEnabledFor(logging.DEBUG)
 
 
 for _module in ("", ".cluster", ".conn", ".consumer.consumer", ".consumer.group_coordinator", ".producer.sender"):

@@ -13,7 +13,7 @@ _FENCED = (
     errors.InvalidTxnState,
 )
 _REFUSALS: dict[type, str] = {
-    errors.ClusterAuthorizationFailedError: "an ACL on the cluster is missing",
+    errors.ClusterAuthorizationFailedError: "an ACL is missing. Allow Write on the topics that the app writes to",
     errors.FencedInstanceIdError: "another running worker has the same instance_id. Give each its own",
     errors.InconsistentGroupProtocolError: "consumers of another kind are in this group. Choose another group",
     errors.InvalidSessionTimeoutError: (

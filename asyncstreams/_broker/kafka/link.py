@@ -17,13 +17,14 @@ from typing import Any
 
 from aiokafka import errors
 from aiokafka.client import ConnectionGroup
-from aiokafka.conn import CloseReason, create_conn
+from aiokafka.conn import CloseReason
 from aiokafka.protocol.group import HeartbeatRequest, JoinGroupRequest, SyncGroupRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from asyncstreams._broker.kafka.calls import Backoff, collect, log, spawn
 from asyncstreams._broker.kafka.diagnosis import diagnose
 from asyncstreams._broker.kafka.faults import describe
+from asyncstreams._broker.kafka.security import Connection
 from asyncstreams._broker.protocol import Unavailable
 from asyncstreams._errors import AsyncStreamsError
 
@@ -129,8 +130,9 @@ class Link:
     async def _open(self, host: str, port: int) -> Any:
         client = self.client
         arguments = {name: getattr(client, f"_{name}") for name in _CONNECTION_ARGUMENTS}
+        connection = Connection(host, port, max_idle_ms=client._connections_max_idle_ms, **arguments)
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            connection = await create_conn(host, port, max_idle_ms=client._connections_max_idle_ms, **arguments)
+            await connection.connect()
         if self.severed:
             _abort(connection)
         self._require_intact()

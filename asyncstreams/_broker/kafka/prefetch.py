@@ -22,12 +22,12 @@ from typing import Any
 
 from aiokafka import ConsumerRecord, TopicPartition, errors
 from aiokafka.consumer.fetcher import READ_COMMITTED, Fetcher
-from aiokafka.protocol.fetch import FetchRequest
 
 from asyncstreams._broker.kafka.calls import end, spawn
 from asyncstreams._broker.kafka.faults import describe, translate
 from asyncstreams._broker.kafka.feed import Feed
 from asyncstreams._broker.kafka.link import Link
+from asyncstreams._broker.kafka.wire import Answer, Fetch
 from asyncstreams._broker.protocol import Fetched, Incoming, Partition, Refused
 
 _TAIL, _QUICK = "tail", "quick"
@@ -235,11 +235,11 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
         ]
         size = max(1, min(size, self._fetch_max_bytes))
         if lane == _TAIL:
-            request = FetchRequest(self._fetch_max_wait_ms, self._fetch_min_bytes, size, self._isolation_level, topics)
+            request = Fetch(self._fetch_max_wait_ms, self._fetch_min_bytes, size, self._isolation_level, topics)
             for feed in feeds:
                 feed.tailed_at = feed.fetch_offset
         else:
-            request = FetchRequest(_QUICK_WAIT_MS, 1, size, self._isolation_level, topics)
+            request = Fetch(_QUICK_WAIT_MS, 1, size, self._isolation_level, topics)
             self._reserved += size
         asked = {feed.partition: (feed, feed.fetch_offset) for feed in feeds}
         self._requests[node, lane] = spawn(self._fetch(node, lane, request, asked, size))
@@ -247,16 +247,17 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
     async def _fetch(self, node: int, lane: str, request: Any, asked: dict[Any, tuple[Feed, int]], size: int) -> None:
         try:
             response = await self._link.send(node, request, group=lane)
-            if not response.topics:  # The broker throttles this client, or turned the whole request down.
-                await asyncio.sleep(min(max(response.throttle_time_ms / 1000, 0.05), 1))
+            if not response.partitions:  # The broker throttles this client, or turned the whole request down.
+                await asyncio.sleep(min(max(response.throttle_ms / 1000, 0.05), 1))
             now = time.monotonic()
-            for topic, answers in response.topics:
-                for answer in answers:
-                    feed, offset = asked[topic, answer[0]]
-                    if self._feeds.get(feed.partition) is feed and feed.fetch_offset == offset:
-                        self._accept(feed, answer, now)
+            for answer in response.partitions:
+                feed, offset = asked[answer[0]]
+                if self._feeds.get(feed.partition) is feed and feed.fetch_offset == offset:
+                    self._accept(feed, answer, now)
         except (errors.NodeNotReadyError, errors.CorrelationIdError):
             await asyncio.sleep(0.01)
+        except NotImplementedError:
+            self._fail(Refused("Cannot read from this broker: Kafka 2.4 or later is needed."))
         except Exception as error:
             self._fail(error)
         finally:
@@ -268,8 +269,8 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
                 self._reserved -= size
             self._replan.set()
 
-    def _accept(self, feed: Feed, answer: tuple[Any, ...], now: float) -> None:
-        _, code, high_watermark, stable, _, aborted, *_, data = answer
+    def _accept(self, feed: Feed, answer: Answer, now: float) -> None:
+        _, code, high_watermark, stable, aborted, data = answer
         if code:
             self._setback(feed, errors.for_code(code))
             return

@@ -1,10 +1,12 @@
-"""Turns the TLS and SASL settings into aiokafka's arguments."""
+"""Turns the TLS and SASL settings into aiokafka's arguments, and logs in with a token."""
 
 import ssl
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from aiokafka import errors
 from aiokafka.abc import AbstractTokenProvider
+from aiokafka.conn import AIOKafkaConnection, OAuthAuthenticator
 
 from asyncstreams._broker.protocol import Unavailable
 from asyncstreams._errors import UsageError
@@ -78,6 +80,20 @@ def _require_readable(name: str, path: str) -> None:
     except OSError as error:
         shown = "" if "-----BEGIN" in path else f" {path!r}"  # A key given in place of its path is a secret.
         raise UsageError(f"{name}{shown} must name a file that can be read: {error.strerror}.") from None
+
+
+class Connection(AIOKafkaConnection):  # type: ignore[misc]
+    """A broker rejects a token by sending a challenge, which aiokafka's own connection takes for success."""
+
+    def authenticator_oauth(self) -> Any:
+        return _TokenExchange(sasl_oauth_token_provider=self._sasl_oauth_token_provider)
+
+
+class _TokenExchange(OAuthAuthenticator):  # type: ignore[misc]
+    async def step(self, payload: bytes | None) -> Any:
+        if payload:
+            raise errors.SaslAuthenticationFailed("the token was rejected")
+        return await super().step(payload)
 
 
 class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
