@@ -51,7 +51,8 @@ def kafka():
     with open(directory / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (directory / "brokers").exists():
-            cluster = Cluster(directory).__enter__()  # It outlives this worker, until `_remove_shared_node`.
+            # It outlives this worker, until `_remove_shared_node`. Nothing kills it sooner, so it may stall at leisure.
+            cluster = Cluster(directory, settings={"broker.session.timeout.ms": 60_000}).__enter__()
             (directory / "pid").write_text(str(cluster.processes[0].pid))
             (directory / "brokers").write_text(cluster.brokers)
     return (directory / "brokers").read_text()

@@ -289,7 +289,7 @@ async def test_with_the_broker_frozen_every_call_meets_its_deadline_and_closing_
     (partition,) = await own.topic()
     await own.transactional()  # The coordinators take a while to start, so they do so under the usual deadline.
     await own.broker.committed([partition])
-    broker = await own.connect(2)
+    broker = await own.connect(3)
     plain, transactional = await broker.producer(), await broker.producer(f"{own.prefix}.task")
     await transactional.send({partition: outgoing("never committed")})
     worker = await own.alone(partition.topic, broker=broker)
