@@ -204,7 +204,7 @@ def resolve(
         for variable, value in environ.items()
         if variable.startswith(PREFIX) and not _SERVICE_LINK.fullmatch(variable)
     }
-    given = {"group": name} | parse(code) | parse(variables, as_variable) | parse(flags or {}, as_flag)
+    given: dict[str, Any] = {"group": name} | parse(code) | parse(variables, as_variable) | parse(flags or {}, as_flag)
     # Lanes need a few records for each call in flight, or keys that repeat leave slots empty.
     given.setdefault("buffer_records", max(40_000, 3 * given.get("concurrency", 0)))
     settings = Settings(**given)

@@ -1,0 +1,158 @@
+"""A running topology, as its host program sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from asyncstreams._broker.kafka import KafkaBroker
+from asyncstreams._environment import Environment
+from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._plan import Plan
+from asyncstreams._record import DeadLetter, Windowed
+from asyncstreams._runtime.lookup import look_up
+from asyncstreams._runtime.replay import Replay
+from asyncstreams._runtime.worker import Worker
+from asyncstreams._settings import Settings
+from asyncstreams._store import Store
+
+if TYPE_CHECKING:
+    from asyncstreams._graph.tables import GlobalTable, Table, WindowedTable
+
+K = TypeVar("K")
+V = TypeVar("V")
+log = logging.getLogger("asyncstreams")
+
+
+class App:
+    """Given by `Topology.running`."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._replaying = asyncio.Lock()
+
+    @overload
+    async def get(self, store_or_table: Store[V], key: Any) -> V | None: ...
+    @overload
+    async def get(self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K) -> V | None: ...
+    @overload
+    async def get(self, store_or_table: WindowedTable[K, V], key: K) -> list[Windowed[V]]: ...
+    async def get(self, store_or_table: Any, key: Any) -> Any:
+        """The key's committed value, or its open windows. Raises `NotLocal` unless this worker has the key."""
+        if isinstance(store_or_table, Store):
+            return await look_up(self._worker, store_or_table.name, key)
+        node = getattr(getattr(store_or_table, "_place", None), "node", None)
+        if node is None or (not hasattr(store_or_table, "changes") and node.kind != "global_table"):
+            raise UsageError(f"get takes a Store or a table, not {type(store_or_table).__name__}.")
+        return await look_up(self._worker, node.name, key)
+
+    async def replay(self, where: Callable[[DeadLetter], object] | None = None) -> int:
+        """Runs dead letters again, each at most once, and returns how many. `where` picks among them."""
+        commons = self._worker.commons
+        async with self._replaying:
+            count = await Replay(commons.broker, commons.catalog, commons.settings, commons.environment.wall).run(where)
+        await self._worker.refresh()
+        return count
+
+
+class Launch:
+    """A worker in an asyncio task of its own, so that its resources open and close in one."""
+
+    def __init__(self, plan: Plan, settings: Settings, environment: Environment | None = None) -> None:
+        self.worker = Worker(plan, settings, environment or Environment(KafkaBroker))
+        self.app = App(self.worker)
+        self.task = asyncio.create_task(self._run(), name="asyncstreams worker")
+
+    async def started(self) -> None:
+        """Returns when the worker has asked to join its group, or raises why it could not."""
+        waiter = asyncio.create_task(self.worker.started.wait())
+        try:
+            await asyncio.wait([waiter, self.task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            waiter.cancel()
+        if self.task.done():
+            self.task.result()
+
+    async def stop(self) -> None:
+        """Stops gracefully, and raises what stopped the worker. If this is cancelled, it stops at once."""
+        self.worker.stop()
+        try:
+            await asyncio.wait([self.task])
+        except asyncio.CancelledError:
+            self.abort()
+            await asyncio.wait([self.task])
+            raise
+        if not self.task.cancelled():
+            self.task.result()
+
+    def abort(self) -> None:
+        self.worker.patient = False
+        self.task.cancel()
+
+    async def _run(self) -> None:
+        await self.worker.run()
+
+
+@asynccontextmanager
+async def running(plan: Plan, settings: Settings) -> AsyncIterator[App]:
+    launch, host = Launch(plan, settings), asyncio.current_task()
+    interrupted = False
+    inside = True
+
+    def interrupt(ended: asyncio.Task[None]) -> None:
+        nonlocal interrupted
+        if inside and host and not ended.cancelled() and ended.exception():
+            interrupted = host.cancel()
+
+    try:
+        await launch.started()
+        launch.task.add_done_callback(interrupt)
+        yield launch.app
+    finally:
+        inside = False
+        if interrupted and host:
+            host.uncancel()
+        await launch.stop()
+
+
+async def run(plan: Plan, settings: Settings, launched: Callable[[Launch], None] | None = None) -> None:
+    launch = Launch(plan, settings)
+    with handling_signals(launch):
+        try:
+            if launched:
+                launched(launch)
+            await asyncio.wait([launch.task])
+        finally:
+            await launch.stop()
+    if launch.task.cancelled():
+        raise AsyncStreamsError("Stopped at once by a second signal. Whatever was not committed will run again.")
+
+
+@contextmanager
+def handling_signals(launch: Launch) -> Iterator[None]:
+    """The first SIGINT or SIGTERM drains the worker, and a second stops it at once."""
+    loop, received = asyncio.get_running_loop(), []
+
+    def handle(number: int) -> None:
+        received.append(number)
+        if len(received) > 1:
+            launch.abort()
+        else:
+            log.info("Stopping on %s. Send it again to stop at once.", signal.Signals(number).name)
+            launch.worker.stop()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {
+        number: signal.signal(number, lambda number, _: loop.call_soon_threadsafe(handle, number)) for number in numbers
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            with suppress(TypeError):  # A handler that was not installed from Python cannot be put back.
+                signal.signal(number, handler)

@@ -1,0 +1,36 @@
+"""The manifest: what an app has stored, so that a deploy that cannot use it is stopped."""
+
+import msgspec
+
+from asyncstreams._formats import Unreadable, check_version
+
+VERSION = 1
+KEY = b"manifest"
+
+
+class Entry(msgspec.Struct, frozen=True):
+    shape: str  # What the rows mean, such as "store" or "tumbling size=60000 grace=0".
+    partitions: int
+    token: str  # New whenever the topic is, so that a local copy of an older one is never trusted.
+    source: str = ""  # For parked records, the input that they came from.
+
+
+class Manifest(msgspec.Struct):
+    version: int
+    topics: dict[str, Entry]
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def encode(topics: dict[str, Entry]) -> bytes:
+    return msgspec.json.encode(Manifest(VERSION, topics), order="deterministic")
+
+
+def decode(data: bytes) -> dict[str, Entry]:
+    try:
+        check_version(msgspec.json.decode(data, type=_Versioned).version, VERSION, "The manifest")
+        return msgspec.json.decode(data, type=Manifest).topics
+    except msgspec.DecodeError as error:
+        raise Unreadable(f"The manifest is damaged: {error}") from None

@@ -1,0 +1,79 @@
+"""The names of internal topics and transactional ids, the ids of records, and the partition of a key."""
+
+import struct
+from hashlib import blake2b
+
+
+def changelog(group: str, name: str) -> str:
+    return f"{group}.{name}.changelog"
+
+
+def repartition(group: str, name: str) -> str:
+    return f"{group}.{name}.repartition"
+
+
+def parked(group: str, topic: str) -> str:
+    return f"{group}.{topic}.parked"
+
+
+def replay(group: str, topic: str) -> str:
+    return f"{group}.{topic}.replay"
+
+
+def replayed(group: str) -> str:
+    return f"{group}.replayed"
+
+
+def manifest(group: str) -> str:
+    return f"{group}.manifest"
+
+
+def progress(group: str) -> str:
+    return f"{group}.progress"
+
+
+def is_internal(group: str, topic: str) -> bool:
+    """Whether the topic is named like one of the group's own."""
+    kinds = (".changelog", ".repartition", ".parked", ".replay", ".replayed", ".manifest", ".progress")
+    return topic.startswith(f"{group}.") and topic.endswith(kinds)
+
+
+def transactional_id(group: str, topic: str, partition: int) -> str:
+    return f"{group}.{topic}.{partition}"
+
+
+def replay_transactional_id(group: str) -> str:
+    return f"{group}.replay"
+
+
+def origin(topic: str, partition: int) -> int:
+    """How a task signs its watermarks."""
+    return int.from_bytes(blake2b(f"{topic} {partition}".encode(), digest_size=8).digest())
+
+
+def record_id(group: str, topic: str, partition: int, offset: int) -> bytes:
+    return blake2b(f"{group} {topic} {partition} {offset}".encode(), digest_size=16).digest()
+
+
+def child_id(parent: bytes, path: bytes) -> bytes:
+    return blake2b(parent + path, digest_size=16).digest() if path else parent
+
+
+def row_id(topic: str, partition: int, key: bytes, slot: bytes, value: bytes) -> bytes:
+    """The id of what follows when a stored row falls due. `topic` is the row's changelog."""
+    head = f"{topic} {partition} {len(key)} {len(slot)} ".encode()
+    return blake2b(head + key + slot + value, digest_size=16).digest()
+
+
+def murmur2(key: bytes) -> int:
+    """The hash that Java's default partitioner takes modulo the partition count."""
+    size = len(key)
+    words = size >> 2
+    state = 0x9747B28C ^ size
+    for word in struct.unpack_from(f"<{words}I", key):
+        word = word * 0x5BD1E995 & 0xFFFFFFFF
+        state = (state * 0x5BD1E995 ^ (word ^ word >> 24) * 0x5BD1E995) & 0xFFFFFFFF
+    if size & 3:
+        state = (state ^ int.from_bytes(key[words << 2 :], "little")) * 0x5BD1E995 & 0xFFFFFFFF
+    state = (state ^ state >> 13) * 0x5BD1E995 & 0xFFFFFFFF
+    return int(state ^ state >> 15) & 0x7FFFFFFF

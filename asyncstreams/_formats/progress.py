@@ -1,0 +1,146 @@
+"""A partition's progress, as it is written into the metadata of an offset commit.
+
+    asyncstreams:VERSION:CRC32:BASE64
+
+The committed offset is the lowest unfinished one. The metadata says which offsets above it are finished too, and,
+where event time matters, the stamps that the unfinished ones were given, so that a rerun judges them the same.
+It repeats the offset, which tells an operator's reset from damage.
+"""
+
+import base64
+import zlib
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
+
+import msgspec
+
+from asyncstreams._durations import DAWN
+from asyncstreams._formats import Unreadable, check_version
+
+VERSION = 1
+_PREFIX = "asyncstreams:"
+_MOST_BYTES = 256 << 20
+
+
+@dataclass
+class Progress:
+    position: int  # Everything below is finished, but for the gaps. Nothing at or above it is.
+    gaps: list[tuple[int, int]] = field(default_factory=list)  # Unfinished [start, end) ranges, ascending.
+    stamps: dict[int, tuple[int, int]] = field(default_factory=dict)  # Offset to (task's time, record's stamp).
+    time: int = DAWN  # The task's time at `position`.
+    high: int = DAWN  # The greatest timestamp that its sources had shown.
+    upstream: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # Origin to its last watermark.
+    parked: int = 0
+    timers_due: bool = False
+
+    @property
+    def offset(self) -> int:
+        return self.gaps[0][0] if self.gaps else self.position
+
+    @property
+    def unfinished(self) -> int:
+        return sum(end - start for start, end in self.gaps)
+
+
+class Spill(NamedTuple):
+    """Where a progress too large for the metadata lies in the progress topic."""
+
+    start: int
+    end: int
+    checksum: int
+
+
+class Summary(msgspec.Struct, array_like=True):
+    """The part that is always in the metadata itself."""
+
+    offset: int
+    position: int
+    unfinished: int
+    parked: int
+    timers_due: bool
+    detail: bytes | Spill
+
+
+class _Detail(msgspec.Struct, array_like=True):
+    edges: list[int]  # Here and in the next three, each number is the difference from the one before.
+    offsets: list[int]
+    times: list[int]
+    stamps: list[int]
+    time: int
+    high: int
+    upstream: list[tuple[int, int, int, int]]
+
+
+def _deltas(numbers: list[int]) -> list[int]:
+    return [after - before for before, after in pairwise([0, *numbers])]
+
+
+def encode_detail(progress: Progress) -> bytes:
+    if not (progress.gaps or progress.upstream) and progress.time == progress.high == DAWN:
+        return b""
+    detail = _Detail(
+        _deltas(list(chain.from_iterable(progress.gaps))),
+        _deltas(list(progress.stamps)),
+        _deltas([time for time, _ in progress.stamps.values()]),
+        _deltas([stamp for _, stamp in progress.stamps.values()]),
+        progress.time,
+        progress.high,
+        [(origin, *mark) for origin, mark in progress.upstream.items()],
+    )
+    return zlib.compress(msgspec.msgpack.encode(detail), wbits=-15)
+
+
+def encode(progress: Progress, detail: bytes | Spill) -> str:
+    summary = Summary(
+        progress.offset, progress.position, progress.unfinished, progress.parked, progress.timers_due, detail
+    )
+    body = msgspec.msgpack.encode(summary)
+    return f"{_PREFIX}{VERSION}:{zlib.crc32(body):08x}:{base64.b64encode(body).decode()}"
+
+
+def encode_within(progress: Progress, limit: int) -> str:
+    """Forgets finished ranges from the top until the rest fits, so that each key reruns only a suffix."""
+    while len(text := encode(progress, encode_detail(progress))) > limit:
+        if not progress.gaps:
+            return ""
+        keep = min(len(progress.gaps) - 1, int(len(progress.gaps) * 0.95 * limit / len(text)))
+        progress = replace(progress, gaps=progress.gaps[:keep], position=progress.gaps[keep][0])
+    return text
+
+
+def decode_summary(metadata: str) -> Summary | None:
+    """None for metadata that some other program wrote."""
+    if not metadata.startswith(_PREFIX):
+        return None
+    try:
+        version, _, rest = metadata.removeprefix(_PREFIX).partition(":")
+        check_version(int(version), VERSION, "The commit metadata")
+        checksum, text = rest.split(":")
+        body = base64.b64decode(text, validate=True)
+        if zlib.crc32(body) != int(checksum, 16):
+            raise ValueError("wrong checksum")
+        return msgspec.msgpack.decode(body, type=Summary)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise Unreadable(f"The commit metadata is damaged ({error}).") from None
+
+
+def decode(summary: Summary, detail: bytes) -> Progress:
+    progress = Progress(summary.position, parked=summary.parked, timers_due=summary.timers_due)
+    if not detail:
+        return progress
+    try:
+        found = msgspec.msgpack.decode(zlib.decompressobj(-15).decompress(detail, _MOST_BYTES), type=_Detail)
+    except (zlib.error, msgspec.DecodeError) as error:
+        raise Unreadable(f"The stored progress is damaged ({error}).") from None
+    edges = list(accumulate(found.edges))
+    stamps = zip(accumulate(found.times), accumulate(found.stamps), strict=True)
+    progress.gaps = list(zip(edges[::2], edges[1::2], strict=True))
+    progress.stamps = dict(zip(accumulate(found.offsets), stamps, strict=True))
+    progress.time, progress.high = found.time, found.high
+    progress.upstream = {origin: (watermark, state, read) for origin, watermark, state, read in found.upstream}
+    return progress
+
+
+def spill_key(topic: str, partition: int, chunk: int | str) -> bytes:
+    return f"{VERSION} {topic} {partition} {chunk}".encode()

@@ -1,0 +1,107 @@
+"""State as it is stored: rows, their changelog records, and what operators keep in them.
+
+A row belongs to one key of one store, and is told from the key's other rows by its `sub`. It may fall due on a
+clock, which is all there is to timers, window ends and expiry.
+"""
+
+import struct
+from typing import TypeAlias
+
+import msgspec
+
+from asyncstreams._formats import Unreadable, check_version
+
+VERSION = 1
+
+NO_CLOCK, EVENT, WALL, PARKED_KEY, PARKED_RECORD = range(5)
+
+# Value, clock, due time.
+Row: TypeAlias = tuple[bytes, int, int]
+
+_KEY = struct.Struct(">BH")
+_TIMED = struct.Struct(">BBq")
+_BARE_KEY = _KEY.pack(VERSION, 0)
+_UNTIMED = bytes((VERSION, NO_CLOCK))
+_BIAS = 1 << 63
+MOST_SUB_BYTES = 1024
+OVERHEAD = _KEY.size + _TIMED.size
+
+
+def encode_key(key: bytes, sub: bytes) -> bytes:
+    return _KEY.pack(VERSION, len(sub)) + sub + key if sub else _BARE_KEY + key
+
+
+def decode_key(data: bytes | None) -> tuple[bytes, bytes]:
+    if data is None or len(data) < 3:
+        raise Unreadable("A changelog record has no valid key.")
+    if data.startswith(_BARE_KEY):
+        return data[3:], b""
+    version, size = _KEY.unpack_from(data)
+    check_version(version, VERSION, "A changelog key")
+    return data[3 + size :], data[3 : 3 + size]
+
+
+def encode_row(row: Row) -> bytes:
+    value, clock, due = row
+    return _TIMED.pack(VERSION, clock, due) + value if clock else _UNTIMED + value
+
+
+def decode_row(data: bytes) -> Row:
+    if data.startswith(_UNTIMED):
+        return data[2:], NO_CLOCK, 0
+    check_version(data[0] if data else None, VERSION, "A changelog value")
+    if len(data) < _TIMED.size:
+        raise Unreadable("A changelog value is cut short.")
+    _, clock, due = _TIMED.unpack_from(data)
+    return data[_TIMED.size :], clock, due
+
+
+def ordered(number: int) -> bytes:
+    """Eight bytes that sort as the number does."""
+    return (number + _BIAS).to_bytes(8)
+
+
+def number_at(data: bytes, start: int) -> int:
+    return int.from_bytes(data[start : start + 8]) - _BIAS
+
+
+class TimerRow(msgspec.Struct, array_like=True):
+    """The sub is the timer's name."""
+
+    due: int
+    stamp: int  # Of the record that set it.
+    parent: bytes  # That record's id.
+
+
+class JoinRow(msgspec.Struct, array_like=True):
+    """The sub is the side, the timestamp and a count that keeps equal timestamps apart."""
+
+    value: bytes | None
+    headers: list[tuple[str, bytes | None]]
+    owed: bool  # Whether an unmatched result is still to come.
+
+
+class ParkedQueue(msgspec.Struct, array_like=True):
+    """The sub is empty. The records have subs from `head` up to `tail`."""
+
+    head: int
+    tail: int
+    size: int
+    time: int  # The task's time at the last record.
+
+
+class ParkedRecord(msgspec.Struct, array_like=True):
+    topic: str
+    offset: int
+    timestamp: int
+    value: bytes | None
+    headers: list[tuple[str, bytes | None]]
+    time: int
+    stamp: int
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_timer = msgspec.msgpack.Decoder(TimerRow).decode
+unpack_join = msgspec.msgpack.Decoder(JoinRow).decode
+unpack_queue = msgspec.msgpack.Decoder(ParkedQueue).decode
+unpack_parked = msgspec.msgpack.Decoder(ParkedRecord).decode

@@ -1,0 +1,60 @@
+"""The headers of a repartition topic: a stamp on each record, and watermarks between them."""
+
+import struct
+from typing import NamedTuple
+
+from asyncstreams._broker.protocol import Incoming
+from asyncstreams._formats import Unreadable, check_version
+
+VERSION = 1
+RESERVED = "asyncstreams."
+STAMP = "asyncstreams.stamp"
+WATERMARK = "asyncstreams.watermark"
+
+# Flags of a stamp.
+LEADS = 1  # Nothing before this record was unfinished, so its stamp is a watermark too.
+REPLAYED = 2  # It comes from a dead letter.
+
+# What a watermark says of its task.
+BEHIND, BUSY, IDLE = range(3)
+
+_STAMP = struct.Struct(">BBqQ16s")
+_WATERMARK = struct.Struct(">BBqQq")
+
+
+class Watermark(NamedTuple):
+    origin: int
+    time: int
+    state: int
+    read: int  # The sum of the task's positions in its inputs.
+
+
+def encode_stamp(flags: int, stamp: int, origin: int, record_id: bytes) -> bytes:
+    return _STAMP.pack(VERSION, flags, stamp, origin, record_id)
+
+
+def decode_stamp(data: bytes | None) -> tuple[int, int, int, bytes]:
+    """Flags, stamp, origin and id."""
+    return _STAMP.unpack(_checked(data, _STAMP, STAMP))[1:]
+
+
+def encode_watermark(mark: Watermark) -> bytes:
+    return _WATERMARK.pack(VERSION, mark.state, mark.time, mark.origin, mark.read)
+
+
+def decode_watermark(data: bytes | None) -> Watermark:
+    _, state, time, origin, read = _WATERMARK.unpack(_checked(data, _WATERMARK, WATERMARK))
+    return Watermark(origin, time, state, read)
+
+
+def _checked(data: bytes | None, layout: struct.Struct, header: str) -> bytes:
+    if data and data[0] != VERSION:
+        check_version(data[0], VERSION, f"The header {header}")
+    if data is None or len(data) != layout.size:
+        raise Unreadable(f"The header {header} is damaged.")
+    return data
+
+
+def is_watermark(record: Incoming) -> bool:
+    headers = record.headers
+    return bool(headers) and headers[-1][0] == WATERMARK

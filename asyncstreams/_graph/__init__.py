@@ -1,0 +1,1 @@
+"""What users compose, and its compilation into a plan."""

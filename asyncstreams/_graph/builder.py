@@ -1,0 +1,117 @@
+"""The nodes of a topology as they are added, and a place among them that a stream stands for."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from asyncstreams._errors import UsageError
+from asyncstreams._graph import hints
+from asyncstreams._operators.edges import UNKNOWN
+from asyncstreams._operators.site import Site
+from asyncstreams._operators.steps import is_async
+from asyncstreams._plan import Node, Stored
+from asyncstreams._policies import Policy
+from asyncstreams._scheduling.job import Operator
+from asyncstreams._store import stored_name
+
+
+class Rekeying(NamedTuple):
+    """A `key_by`. Whether it needs a topic is known only when everything after it has been added."""
+
+    key: Any
+    value: Any
+    park: bool
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    rekeyings: dict[Node, Rekeying] = field(default_factory=dict)
+    stores: dict[str, object] = field(default_factory=dict)  # What each stored name belongs to.
+    unfinished: dict[Node, str] = field(default_factory=dict)  # Why the topology cannot be built yet.
+
+    def add(self, kind: str, name: str, build: Callable[[Site], Operator] | None, *, exact: bool = False) -> Node:
+        """Adds a node. A name that repeats gets a suffix, unless it must be `exact`."""
+        taken = {node.name: node for node in self.nodes}
+        free = next(each for each in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if each not in taken)
+        if exact and name in taken:
+            if taken[name].exact:
+                raise UsageError(f"Two steps are called {name}. Give each its own name.")
+            taken[name].name, free = free, name
+        self.nodes.append(node := Node(kind, free, build, exact=exact))
+        return node
+
+    def store(self, node: Node, stored: Stored, owner: object) -> None:
+        if self.stores.setdefault(stored.name, owner) is not owner:
+            raise UsageError(f"Two stores, tables or steps keep state under the name {stored.name}. Rename one.")
+        node.stores.append(stored)
+
+
+class Place(NamedTuple):
+    """One output of a node, and what is known of the records there."""
+
+    graph: Graph
+    node: Node
+    port: int
+    key: Any
+    value: Any
+
+    def then(self, node: Node, value: Any) -> Place:
+        self.node.ports[self.port].append(node)
+        node.key_type = self.key
+        return Place(self.graph, node, 0, self.key, value)
+
+    def step(
+        self, kind: str, function: Any, options: Mapping[str, Any], build: Callable[[Site], Operator], value: Any
+    ) -> Place:
+        if not callable(function):
+            raise UsageError(
+                f"{kind} takes a function, not {function!r}. Pass the function itself, without calling it."
+            )
+        exact = "name" in options
+        name = stored_name(options["name"], "A step's name") if exact else hints.name_of(function, kind)
+        policy = Policy.of(name, options)
+        check_pool(name, function, policy)
+        node = self.graph.add(kind, name, build, exact=exact)
+        node.policy, node.function, node.waits = policy, function, is_async(function) or bool(policy.run_in)
+        return self.then(node, value)
+
+    def keeping(self, kind: str, name: object, shape: str, build: Callable[[Site], Operator], value: Any) -> Place:
+        """Adds a built-in step that stores rows under its name."""
+        node = self.graph.add(kind, stored_name(name, f"The name of {kind}"), build, exact=True)
+        self.graph.store(node, Stored(node.name, shape), node)
+        return self.then(node, value)
+
+    def same_graph(self, other: Place, doing: str) -> None:
+        if other.graph is not self.graph:
+            raise UsageError(f"Both sides of {doing} must come from the same Topology.")
+
+
+def check_pool(name: str, function: Any, policy: Policy) -> None:
+    if policy.run_in and is_async(function):
+        raise UsageError(f"Step {name} is async, and run_in is for plain functions. Drop one or the other.")
+    if policy.run_in == "process":
+        try:
+            pickle.dumps(function)
+        except Exception as error:
+            raise UsageError(
+                f"Step {name} has run_in='process', so its function must be defined at the top of a module: {error}"
+            ) from None
+
+
+def require_plain(function: Any, what: str) -> None:
+    if not callable(function) or is_async(function):
+        raise UsageError(f"{what} must be a plain function. Do async work in a map before it.")
+
+
+def first_known(*types: Any) -> Any:
+    return next((each for each in types if each is not UNKNOWN), UNKNOWN)
+
+
+def require_type(found: Any, what: str, fix: str) -> Any:
+    if found is UNKNOWN:
+        raise UsageError(f"{what} is stored, so its type must be known. {fix}")
+    return found

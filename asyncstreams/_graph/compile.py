@@ -1,0 +1,144 @@
+"""Cuts a topology into stages at its repartitions, and refuses what cannot run."""
+
+from dataclasses import replace
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from asyncstreams._codecs import codec_for
+from asyncstreams._errors import UsageError
+from asyncstreams._formats import names
+from asyncstreams._graph.builder import Graph, Rekeying, require_type
+from asyncstreams._operators.edges import Repartition
+from asyncstreams._plan import Input, Node, Plan, Stage
+from asyncstreams._resource import Resource
+from asyncstreams._settings import Settings
+
+
+def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Settings) -> Plan:
+    """Works on a copy, so that one topology can be run many times and with different settings."""
+    for reason in graph.unfinished.values():
+        raise UsageError(reason)
+    global_tables = [node for node in graph.nodes if node.kind == "global_table"]
+    copies = {node: replace(node) for node in graph.nodes if node.kind != "global_table"}
+    for copy in copies.values():
+        copy.ports = [[copies[child] for child in port] for port in copy.ports]
+        copy.beside = copy.beside and copies[copy.beside]
+    nodes = list(copies.values())
+    if not nodes:
+        raise UsageError("The topology has no source. Start a stream with topology.source('some-topic').")
+    for node, rekeying in graph.rekeyings.items():
+        nodes += _repartition(copies[node], rekeying, settings.group)
+    stages = [Stage("", _in_order(part)) for part in _connected(nodes)]
+    readers = {topic: stage for stage in stages for topic in stage.topics}
+    for stage in stages:
+        stage.name = "+".join(stage.topics or [node.name for node, _ in stage.entries])
+        stage.feeds = {
+            node.topic: readers[node.topic] for node in stage.nodes if node.kind == "repartition" and node.topic
+        }
+        stage.transactional = settings.guarantee == "exactly_once" or bool(stage.stores or stage.feeds or stage.parks)
+        stage.timed = any(node.timed for node in stage.nodes) or (stage.joint and len(stage.topics) > 1)
+        _follow_edges(stage)
+        _check(stage, settings)
+    _spread_time(stages)
+    return Plan(sorted(stages, key=lambda stage: stage.name), global_tables, resources)
+
+
+def _repartition(node: Node, rekeying: Rekeying, group: str) -> list[Node]:
+    """Puts a topic between a `key_by` and whatever follows it, but for sinks."""
+    onward = [child for child in node.ports[0] if not _only_sinks(child)]
+    if not onward:
+        if rekeying.park:
+            raise UsageError(f"Only sinks follow {node.name}, so there is nothing for overflow='park' to do.")
+        return []
+    if not node.exact:
+        raise UsageError(f"key_by({node.name}) needs name=, since its records pass through a topic of that name.")
+    key = require_type(rekeying.key, f"The key of {node.name}", "Annotate what its function returns, or give key=.")
+    value = require_type(rekeying.value, f"The value at {node.name}", "Annotate the step before it, or give value=.")
+    topic = names.repartition(group, node.name)
+    codec_for(key, topic, is_key=True)
+    codec_for(value, topic)
+    writer = Node("repartition", f"sink:{topic}", partial(Repartition, topic=topic, value=value), topic=topic)
+    entry = Input("repartition", [topic], key, value, park=rekeying.park)
+    node.ports = [[*(child for child in node.ports[0] if child not in onward), writer]]
+    return [writer, Node("source", f"source:{topic}", None, [onward], input=entry)]
+
+
+def _only_sinks(node: Node) -> bool:
+    return node.kind == "sink" or (node.kind == "merge" and all(map(_only_sinks, node.children)))
+
+
+def _connected(nodes: list[Node]) -> list[list[Node]]:
+    """Groups the nodes that pass records to each other or share state."""
+    part = {node: [node] for node in nodes}
+    keepers: dict[str, Node] = {}
+    for node in nodes:
+        sharing = [keepers.setdefault(stored.name, node) for stored in node.stores]
+        for other in [*node.children, *sharing, *filter(None, [node.beside])]:
+            if part[other] is not part[node]:
+                joined = part[node] + part[other]
+                part.update(dict.fromkeys(joined, joined))
+    return [
+        [node for node in nodes if part[node] is group] for group in {id(each): each for each in part.values()}.values()
+    ]
+
+
+def _in_order(nodes: list[Node]) -> list[Node]:
+    """Parents first, and otherwise in the order in which they were added."""
+    parents = {node: [other for other in nodes if node in other.children] for node in nodes}
+    ordered: dict[Node, None] = {}
+    while len(ordered) < len(nodes):
+        ordered[next(node for node in nodes if node not in ordered and all(p in ordered for p in parents[node]))] = None
+    return list(ordered)
+
+
+def _follow_edges(stage: Stage) -> None:
+    for node in stage.nodes:
+        if node.input:
+            node.key_topic = node.input.topics[0] if node.input.topics else node.name
+            # A table's timestamps move event time only if its changes go somewhere.
+            node.timed = node.input.kind == "table" and any(any(child.children) for child in node.children)
+        for number, port in enumerate(node.ports):
+            for child in port:
+                child.lag = max(child.lag, node.lag + node.delays.get(number, 0))
+                child.key_topic = child.key_topic or node.key_topic
+    for node in stage.nodes:  # Both sides of a join go by one clock.
+        if node.beside and node.timed and node.lag != node.beside.lag:
+            node.lag = node.beside.lag = max(node.lag, node.beside.lag)
+            _follow_edges(stage)
+
+
+def _check(stage: Stage, settings: Settings) -> None:
+    entries = [entry for _, entry in stage.entries]
+    orders = {entry.order for entry in entries}
+    keeper = next(iter(stage.stores), None)
+    if (keeper or stage.parks) and any(entry.patterns for entry in entries):
+        raise UsageError(
+            f"State is kept by partition, so {stage.name} cannot be a pattern. Put key_by after the source."
+        )
+    if keeper and orders not in ({"key"}, {"partition"}):
+        raise UsageError(f"{keeper} keeps state by key, so every source before it needs order='key'.")
+    if stage.parks and orders != {"key"}:
+        raise UsageError("overflow='park' keeps a queue for each key, so it needs order='key'.")
+    for node in stage.nodes:
+        if node.policy.on_error == "dead_letter" and not settings.dead_letter:
+            raise UsageError(
+                f"Step {node.name} has on_error='dead_letter', but no topic is named. Set dead_letter too."
+            )
+    if settings.dead_letter in stage.topics:
+        raise UsageError(f"{settings.dead_letter} is both a source and the dead_letter topic, so failures would loop.")
+
+
+def _spread_time(stages: list[Stage]) -> None:
+    """A stage that feeds one which follows event time must follow it too, to send it watermarks."""
+    for _ in stages:
+        for stage in stages:
+            stage.timed |= any(reader.timed for reader in stage.feeds.values())
+    try:
+        TopologicalSorter({stage: list(stage.feeds.values()) for stage in stages if stage.timed}).prepare()
+    except CycleError as error:
+        topics = ", ".join(topic for stage in error.args[1][1:] for topic in stage.feeds)
+        raise UsageError(
+            f"Records that went through {topics} meet a stream or a store from before it, so event time would wait "
+            "for itself. Put a key_by on the other branch too."
+        ) from None

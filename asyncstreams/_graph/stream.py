@@ -1,0 +1,287 @@
+"""`Stream`: records with keys, and everything that can be done to them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Generic, Literal, Unpack, overload
+
+from typing_extensions import TypeForm, TypeVar
+
+from asyncstreams._codecs import admits_none
+from asyncstreams._context import Context
+from asyncstreams._durations import Duration, seconds
+from asyncstreams._errors import UsageError
+from asyncstreams._graph import hints, joins, tables
+from asyncstreams._graph.builder import Place, Rekeying, check_pool, first_known, require_plain
+from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream
+from asyncstreams._operators import steps
+from asyncstreams._operators.batches import MapBatch
+from asyncstreams._operators.edges import UNKNOWN, Sink
+from asyncstreams._operators.process import Process
+from asyncstreams._operators.tables import Accumulator, Aggregate
+from asyncstreams._plan import Stored
+from asyncstreams._policies import StepOptions
+from asyncstreams._record import GivenHeaders, Record, Timer, header_pairs
+from asyncstreams._settings import one_of, positive, topic_name
+from asyncstreams._store import Store
+from asyncstreams._windows import Hopping, Session, Sliding
+
+K = TypeVar("K", default=Any)
+V = TypeVar("V", default=Any)
+R = TypeVar("R")
+
+
+class Stream(Generic[K, V]):
+    """Made by `Topology.source`. A stream that is used twice fans out."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+    @overload
+    def map(self, fn: Callable[[V], Awaitable[R]], **options: Unpack[StepOptions]) -> Stream[K, R]: ...
+    @overload
+    def map(self, fn: Callable[[V], R], **options: Unpack[StepOptions]) -> Stream[K, R]: ...
+    def map(self, fn: Callable[[V], Any], **options: Unpack[StepOptions]) -> Stream[K, Any]:
+        return Stream(self._place.step("map", fn, options, partial(steps.Map, function=fn), hints.returned(fn)))
+
+    def filter(self, fn: Callable[[V], object], **options: Unpack[StepOptions]) -> Stream[K, V]:
+        return Stream(self._place.step("filter", fn, options, partial(steps.Filter, function=fn), self._place.value))
+
+    def for_each(self, fn: Callable[[V], object], **options: Unpack[StepOptions]) -> Stream[K, V]:
+        """Calls `fn` for its effect, and passes the value on as it was."""
+        return Stream(self._place.step("for_each", fn, options, partial(steps.ForEach, function=fn), self._place.value))
+
+    @overload
+    def flat_map(self, fn: Callable[[V], Awaitable[Iterable[R]]], **options: Unpack[StepOptions]) -> Stream[K, R]: ...
+    @overload
+    def flat_map(
+        self, fn: Callable[[V], Iterable[R] | AsyncIterable[R]], **options: Unpack[StepOptions]
+    ) -> Stream[K, R]: ...
+    def flat_map(self, fn: Callable[[V], Any], **options: Unpack[StepOptions]) -> Stream[K, Any]:
+        value = hints.element(hints.returned(fn))
+        return Stream(self._place.step("flat_map", fn, options, partial(steps.FlatMap, function=fn), value))
+
+    @overload
+    def map_batch(
+        self,
+        fn: Callable[[list[V]], Awaitable[None] | None],
+        *,
+        size: int = ...,
+        wait: Duration = ...,
+        **options: Unpack[StepOptions],
+    ) -> Stream[K, V]: ...
+    @overload
+    def map_batch(
+        self,
+        fn: Callable[[list[V]], Awaitable[Sequence[R | Exception]]],
+        *,
+        size: int = ...,
+        wait: Duration = ...,
+        **options: Unpack[StepOptions],
+    ) -> Stream[K, R]: ...
+    @overload
+    def map_batch(
+        self,
+        fn: Callable[[list[V]], Sequence[R | Exception]],
+        *,
+        size: int = ...,
+        wait: Duration = ...,
+        **options: Unpack[StepOptions],
+    ) -> Stream[K, R]: ...
+    def map_batch(
+        self, fn: Callable[[list[V]], Any], *, size: int = 100, wait: Duration = 0.05, **options: Unpack[StepOptions]
+    ) -> Stream[K, Any]:
+        """Calls `fn` with up to `size` values, at most `wait` after the first, and at most one record of each key.
+
+        It returns a result or an exception for each, or None to pass the values on.
+        """
+        build = partial(MapBatch, function=fn, size=positive(size, "size"), wait=seconds(wait, "wait", zero=True))
+        returned = hints.returned(fn)
+        value = self._place.value if returned is type(None) else hints.element(returned)
+        place = self._place.step("map_batch", fn, options, build, value)
+        place.node.waits = True
+        if (breaker := place.node.policy.breaker) and breaker.key:
+            raise UsageError(f"A batch mixes tenants, so the breaker of step {place.node.name} cannot have a key.")
+        return Stream(place)
+
+    def records(self) -> Stream[K, Record[K, V]]:
+        """The same stream with each value wrapped in its `Record`."""
+        return Stream(self._place.then(self._place.graph.add("records", "records", steps.Records), UNKNOWN))
+
+    def process(
+        self,
+        fn: Callable[[Record[K, V], Context[R]], object],
+        stores: Iterable[Store[Any]] = (),
+        on_timer: Callable[[Timer[K], Context[R]], object] | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Stream[K, R]:
+        """Calls `fn(record, ctx)`, which emits values, uses `stores` and sets timers through `ctx`."""
+        listed = list(stores) if isinstance(stores, Iterable) else [None]
+        if not all(isinstance(store, Store) for store in listed):
+            raise UsageError(f"stores= takes a list of Store objects, not {stores!r}.")
+        if on_timer is not None and not (callable(on_timer) and "name" in options):
+            raise UsageError("on_timer= takes a function, and needs name= too, since timers are stored under it.")
+        kept = [store for store in listed if store]
+        place = self._place.step(
+            "process", fn, options, lambda site: Process(site, fn, kept).with_timers(site, on_timer), hints.emitted(fn)
+        )
+        node = place.node
+        for store in kept:
+            place.graph.store(node, Stored(store.name, "store", expires=store.ttl is not None), store)
+        if on_timer:
+            check_pool(node.name, on_timer, node.policy)
+            place.graph.store(node, Stored(node.name, "timers"), node)
+        node.timed = bool(on_timer) or any(store.ttl for store in kept)
+        return Stream(place)
+
+    @overload
+    def key_by(
+        self,
+        fn: Callable[[V], Awaitable[R]],
+        *,
+        key: TypeForm[R] = ...,
+        value: TypeForm[V] = ...,
+        overflow: Literal["wait", "park"] = ...,
+        **options: Unpack[StepOptions],
+    ) -> Stream[R, V]: ...
+    @overload
+    def key_by(
+        self,
+        fn: Callable[[V], R],
+        *,
+        key: TypeForm[R] = ...,
+        value: TypeForm[V] = ...,
+        overflow: Literal["wait", "park"] = ...,
+        **options: Unpack[StepOptions],
+    ) -> Stream[R, V]: ...
+    def key_by(
+        self,
+        fn: Callable[[V], Any],
+        *,
+        key: TypeForm[Any] = UNKNOWN,
+        value: TypeForm[V] = UNKNOWN,
+        overflow: Literal["wait", "park"] = "wait",
+        **options: Unpack[StepOptions],
+    ) -> Stream[Any, V]:
+        """Gives each record a new key. Unless only sinks follow, records pass through a topic named after `name`."""
+        park = one_of("wait", "park")(overflow, "overflow") == "park"
+        rekeying = Rekeying(first_known(key, hints.returned(fn)), first_known(value, self._place.value), park)
+        build = partial(steps.KeyBy, function=fn, key=rekeying.key)
+        place = self._place.step("key_by", fn, options, build, rekeying.value)
+        place.graph.rekeyings[place.node] = rekeying
+        return Stream(place._replace(key=rekeying.key))
+
+    def merge(self, *others: Stream[K, V]) -> Stream[K, V]:
+        places = [self._place, *(_place_of(other, "merge") for other in others)]
+        for place in places:
+            self._place.same_graph(place, "a merge")
+        values = [place.value for place in places]
+        value = UNKNOWN if any(each is UNKNOWN for each in values) else hints.union(values)
+        node = self._place.graph.add("merge", "merge", None)
+        merged = [place.then(node, value) for place in reversed(places)]
+        return Stream(merged[-1])
+
+    def branch(self, *predicates: Callable[[V], object]) -> tuple[Stream[K, V], ...]:
+        """A stream for each predicate and one for the rest. A record goes to the first that it matches."""
+        if not predicates or not all(map(callable, predicates)):
+            raise UsageError("branch takes one or more functions of the value.")
+        node = self._place.graph.add("branch", "branch", partial(steps.Branch, predicates=predicates))
+        node.ports, node.waits = [[] for _ in range(len(predicates) + 1)], any(map(steps.is_async, predicates))
+        place = self._place.then(node, self._place.value)
+        return tuple(Stream(place._replace(port=port)) for port in range(len(node.ports)))
+
+    def sink(
+        self,
+        topic: str | Callable[[V], str],
+        *,
+        key: TypeForm[Any] = UNKNOWN,
+        value: TypeForm[Any] = UNKNOWN,
+        headers: GivenHeaders | Callable[[V], GivenHeaders] = (),
+    ) -> None:
+        """Writes each record to `topic`, with its key, headers and event time, and `headers` added."""
+        place = self._place
+        fixed = None if callable(topic) else topic_name(topic, "A sink's topic")
+        for function in (topic, headers):
+            if callable(function):
+                require_plain(function, "A function that gives a sink's topic or headers")
+        try:
+            added = headers if callable(headers) else header_pairs(headers or ())
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"headers= takes a mapping, pairs or a function of the value. {error}") from None
+        nullable = place.value is not UNKNOWN and admits_none(place.value)
+        build = partial(Sink, topic=topic, key=key, value=value, headers=added, upstream_nullable=nullable)
+        node = place.graph.add("sink", f"sink:{fixed or hints.name_of(topic, 'chosen')}", build)
+        node.topic = fixed
+        place.then(node, UNKNOWN)
+
+    def count(self, *, name: str) -> Table[K, int]:
+        return self._table("count", name, tables.counting())
+
+    def reduce(self, fn: Callable[[V, V], V], *, name: str, value: TypeForm[V] = UNKNOWN) -> Table[K, V]:
+        return self._table("reduce", name, tables.reducing(self._place, name, fn, value))
+
+    def aggregate(
+        self, factory: Callable[[], R], add: Callable[[R, V], R], *, name: str, value: TypeForm[R] = UNKNOWN
+    ) -> Table[K, R]:
+        """Starts each key at `factory()`, and folds its values in with `add(total, value)`."""
+        return self._table("aggregate", name, tables.aggregating(name, factory, add, value))
+
+    def window(self, shape: Hopping | Sliding | Session) -> WindowedStream[K, V]:
+        if not isinstance(shape, Hopping | Sliding | Session):
+            raise UsageError(f"window takes Tumbling(...), Hopping(...), Sliding(...) or Session(...), not {shape!r}.")
+        return WindowedStream(self._place, shape)
+
+    def join(
+        self,
+        other: Table[K, R] | GlobalTable[Any, R] | Stream[K, R],
+        *,
+        on: Callable[[V], object] | None = None,
+        within: Duration | None = None,
+        grace: Duration = 0,
+        name: str | None = None,
+    ) -> Stream[K, tuple[V, R]]:
+        """Pairs each record with its key's value in a table, or with each record of a stream `within` its time."""
+        return self._join(other, on, within, grace, name, (False, False))
+
+    def left_join(
+        self,
+        other: Table[K, R] | GlobalTable[Any, R] | Stream[K, R],
+        *,
+        on: Callable[[V], object] | None = None,
+        within: Duration | None = None,
+        grace: Duration = 0,
+        name: str | None = None,
+    ) -> Stream[K, tuple[V, R | None]]:
+        """Like `join`, and pairs a record that has no match with None."""
+        return self._join(other, on, within, grace, name, (True, False))
+
+    def outer_join(
+        self, other: Stream[K, R], *, within: Duration, grace: Duration = 0, name: str
+    ) -> Stream[K, tuple[V | None, R | None]]:
+        """Like `left_join`, for the records of both streams."""
+        _place_of(other, "outer_join")
+        return self._join(other, None, within, grace, name, (True, True))
+
+    def _table(self, kind: str, name: str, accumulator: Accumulator) -> Table[K, Any]:
+        place = self._place.keeping(
+            kind, name, "aggregate", partial(Aggregate, accumulator=accumulator), accumulator.type
+        )
+        return Table(place, place)
+
+    def _join(
+        self, other: object, on: Any, within: object, grace: object, name: str | None, keeps: tuple[bool, bool]
+    ) -> Stream[K, Any]:
+        if isinstance(other, Table | GlobalTable):
+            if within is not None or grace:
+                raise UsageError("within= and grace= are for a join of two streams, and this one is with a table.")
+            return Stream(joins.join_table(self._place, other, on, name, keeps[0]))
+        if on is not None:
+            raise UsageError("on= needs a global_table. To join streams by another key, use key_by first.")
+        return Stream(joins.join_streams(self._place, _place_of(other, "join"), within, grace, name, keeps))
+
+
+def _place_of(stream: object, doing: str) -> Place:
+    if not isinstance(stream, Stream):
+        raise UsageError(f"{doing} takes a stream, not {type(stream).__name__}. A table's stream is its changes().")
+    return stream._place

@@ -1,0 +1,253 @@
+"""`Harness`, which `asyncstreams.testing` exports."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from datetime import datetime
+from random import Random
+from typing import Any, Literal, Self
+
+from typing_extensions import TypeForm, TypeVar
+
+from asyncstreams._app import Launch
+from asyncstreams._broker.memory import MemoryBroker, MemoryCluster, Stored
+from asyncstreams._broker.protocol import Partition
+from asyncstreams._codecs import Codec, Pending, codec_for
+from asyncstreams._durations import Duration, epoch_ms, seconds, utc
+from asyncstreams._environment import Environment, wall
+from asyncstreams._errors import UsageError
+from asyncstreams._formats import letters, names
+from asyncstreams._graph.topology import Topology
+from asyncstreams._record import DeadLetter, GivenHeaders, Record, header_pairs
+from asyncstreams._repeatable import counting_stopwatch, inline
+from asyncstreams._resource import Resource
+from asyncstreams._runtime.layout import Layout
+from asyncstreams._settings import nearest, one_of, positive
+from asyncstreams._virtual_time import VirtualClock
+
+K = TypeVar("K", default=str)
+V = TypeVar("V", default=Any)
+_STR: Any = str
+_ANY: Any = Any
+
+
+class Harness:
+    """Runs a topology inside an `async with` block of a test. Further keywords are settings."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        *,
+        resources: Mapping[Resource[Any], Any] | None = None,
+        partitions: int = 1,
+        start: datetime | int | None = None,
+        clock: Literal["virtual", "real"] = "virtual",
+        **settings: Any,
+    ) -> None:
+        self._virtual = one_of("virtual", "real")(clock, "clock") == "virtual"
+        self._partitions = positive(partitions, "partitions")
+        self._start = None if start is None else epoch_ms(start)
+        self._topology = topology
+        self._given = settings
+        self._fakes = dict(resources or {})
+        for faked in self._fakes:
+            if faked not in topology._resources:
+                raise UsageError(f"{faked!r} is not one of the topology's resources.")
+        self._cluster = MemoryCluster()
+        self._stack = ExitStack()
+        self._failed = False
+
+    async def __aenter__(self) -> Self:
+        loop = asyncio.get_running_loop()
+        with ExitStack() as stack:
+            fixed = {
+                "state_dir": stack.enter_context(tempfile.TemporaryDirectory()),
+                "http": None,
+                "create_topics": True,
+            }
+            self._plan, self._settings = self._topology._compile(fixed | self._given, {})
+            self._clock = stack.enter_context(VirtualClock(loop)) if self._virtual else None
+            start, began = wall() if self._start is None else self._start, loop.time()
+            self._wall: Callable[[], int] = lambda: start + round((loop.time() - began) * 1000)
+            entries = [entry for stage in self._plan.stages for _, entry in stage.entries]
+            for entry in entries + [node.input for node in self._plan.global_tables if node.input]:
+                for topic in entry.topics if entry.kind != "repartition" else ():
+                    self._cluster.create_topic(topic, self._partitions)
+            await self._launch_worker()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._stack:
+            try:
+                await self._stop()
+            except Exception:
+                if kind is None and not self._failed:
+                    raise
+
+    @property
+    def now(self) -> datetime:
+        return utc(self._wall())
+
+    async def send(
+        self,
+        topic: str,
+        value: Any,
+        key: Any = None,
+        *,
+        timestamp: datetime | int | None = None,
+        headers: GivenHeaders | None = None,
+        partition: int | None = None,
+        wait: bool = True,
+    ) -> None:
+        """Appends a record to a source, and runs until idle. Bytes are sent as they are, whatever the type."""
+        key_codec, value_codec = await self._codecs(topic)
+        raw_key, raw_value = await _encode(key_codec, key), await _encode(value_codec, value)
+        count = self._cluster.topics()[topic]
+        if partition is None:
+            partition = 0 if raw_key is None else names.murmur2(raw_key) % count
+        elif not 0 <= partition < count:
+            raise UsageError(f"{topic} has partitions 0 to {count - 1}, not {partition}. Raise Harness(partitions=).")
+        stamp = self._wall() if timestamp is None else epoch_ms(timestamp)
+        self._cluster.append(Partition(topic, partition), raw_key, raw_value, stamp, header_pairs(headers or ()))
+        if wait:
+            await self._settle()
+
+    async def advance(self, duration: Duration = 0) -> None:
+        """Lets time pass: sleeps, timeouts, retries, limits and timers all follow. Then runs until idle."""
+        span = seconds(duration, "The time to advance", zero=True)
+        if self._clock is None:
+            await asyncio.sleep(span)
+        else:
+            await self._settle()
+            self._environment.pace = span / 200
+            try:
+                await self._clock.advance(span, self._rest)
+            finally:
+                self._environment.pace = 0
+        await self._settle()
+
+    async def restart(self, *, crash: bool = False) -> None:
+        """Starts a new worker. Running calls are cancelled, and a crash also loses all that was not committed."""
+        if crash:
+            self._broker.disconnect(expire=True)
+            self._launch.abort()
+        try:
+            await self._stop()
+        except Exception:
+            if not self._failed:
+                raise
+        await self._launch_worker()
+
+    def read(self, topic: str, value: TypeForm[V] = _ANY, *, key: TypeForm[K] = _STR) -> list[Record[K, V]]:
+        """Every committed record of a topic, in the order written. A null key or value is None."""
+        key_codec, value_codec = codec_for(key, topic, is_key=True), codec_for(value, topic)
+        try:
+            return [
+                Record(
+                    None if found.key is None else key_codec.decode(found.key),  # type: ignore[arg-type]
+                    None if found.value is None else value_codec.decode(found.value),  # type: ignore[arg-type]
+                    found.headers,
+                    found.timestamp,
+                    *partition,
+                    found.offset,
+                    names.record_id(self._settings.group, *partition, found.offset).hex(),
+                )
+                for partition, found in self._stored(topic)
+            ]
+        except Pending:
+            raise UsageError(f"The schema of {topic} is not cached. Read it with the serde that wrote it.") from None
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        """Every letter that was written, replayed or not."""
+        stored = self._stored(self._settings.dead_letter) if self._settings.dead_letter else []
+        return [found[1] for _, record in stored if (found := letters.decode(record))]
+
+    async def get(self, store_or_table: Any, key: Any) -> Any:
+        return await self._launch.app.get(store_or_table, key)
+
+    async def replay(self, where: Callable[[DeadLetter], object] | None = None) -> int:
+        count = await self._launch.app.replay(where)
+        await self._settle()
+        return count
+
+    def _stored(self, topic: str) -> list[tuple[Partition, Stored]]:
+        counts = self._cluster.topics()
+        chosen = any(node.kind == "sink" and not node.topic for stage in self._plan.stages for node in stage.nodes)
+        if topic not in counts and not chosen:
+            raise UsageError(f"The topology does not write to {topic!r}.{nearest(topic, counts)}")
+        partitions = [Partition(topic, number) for number in range(counts.get(topic, 0))]
+        found = [(partition, record) for partition in partitions for record in self._cluster.records(partition)]
+        return sorted(found, key=lambda pair: pair[1].sequence)
+
+    async def _codecs(self, topic: str) -> tuple[Codec, Codec]:
+        counts = self._cluster.topics()
+        feed = Layout(self._plan, self._settings, counts | {topic: 1}).feeds.get(topic)
+        tables = (node.input for node in self._plan.global_tables if node.input and topic in node.input.topics)
+        if (entry := feed.input if feed else next(tables, None)) is None:
+            raise UsageError(f"The topology does not read {topic!r}.{nearest(topic, counts)}")
+        if topic not in counts:
+            self._cluster.create_topic(topic, self._partitions)
+            await self._launch.worker.refresh()
+        return codec_for(entry.key, topic, is_key=True), codec_for(entry.value, topic)
+
+    async def _launch_worker(self) -> None:
+        self._broker = MemoryBroker(self._cluster, self._settings)
+        self._environment = Environment(
+            lambda _: self._broker, self._wall, counting_stopwatch(), Random(0), inline, linger=0, fakes=self._fakes
+        )
+        self._launch = Launch(self._plan, self._settings, self._environment)
+        self._launch.worker.patient = self._failed = False
+        await self._launch.started()
+        await self._settle()
+
+    async def _stop(self) -> None:
+        stopping = asyncio.ensure_future(self._launch.stop())
+        while self._clock and not stopping.done():  # Nothing in a shutdown should wait for time, but a resource may.
+            await self._clock.idle()
+            if not stopping.done():
+                await self._clock.advance(0.1)
+        await stopping
+
+    async def _rest(self) -> None:
+        """Waits until nothing can go on by itself, and raises what has stopped the app."""
+        commons, outside = self._launch.worker.commons, self._environment.outside
+        while True:
+            await (self._clock.idle() if self._clock else self._quiet())
+            if commons.failure or self._launch.task.done():
+                self._failed = True
+                await self._stop()
+                raise UsageError("The app has stopped. Call restart() to go on.")
+            if not outside:
+                return
+            await asyncio.wait(outside, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _settle(self) -> None:
+        await self._rest()
+        while self._launch.worker.hurry():
+            await self._rest()
+
+    async def _quiet(self) -> None:
+        """On the real clock: waits until every record that was sent has finished."""
+        worker, group, calm = self._launch.worker, self._settings.group, 0
+        while calm < 3 and not worker.commons.stopping.is_set():
+            await asyncio.sleep(0.001)
+            worker.hurry()
+            layout = worker.commons.catalog.layout
+            done = all(
+                (commit := self._cluster.committed(group, partition))
+                and commit.offset >= self._cluster.end_offset(partition)
+                for partition in layout.partitions(list(layout.feeds))
+            )
+            calm = calm + 1 if done and not any(task.held or task.parked for task in worker.membership.tasks()) else 0
+
+
+async def _encode(codec: Codec, value: Any) -> bytes | None:
+    while not (value is None or isinstance(value, bytes)):
+        try:
+            return codec.encode(value)
+        except Pending as pending:
+            await pending.wait()
+    return value

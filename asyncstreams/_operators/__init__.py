@@ -1,0 +1,1 @@
+"""What each node of a topology does to an item."""

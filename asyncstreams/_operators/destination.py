@@ -1,0 +1,88 @@
+"""A topic that records are written to. What the broker would refuse is refused here, as one record's error."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+
+from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers, Partition
+from asyncstreams._durations import NEVER
+from asyncstreams._formats.names import murmur2
+from asyncstreams._scheduling.job import Job
+
+_MOST_KEYS = 150_000
+_LONGEST_KEY = 128
+
+
+@cache
+def _placements(partitions: int) -> dict[bytes, int]:
+    """Remembers the partitions of recent keys, for all topics of one size. Hashing in Python is slow."""
+    return {}
+
+
+class Destination:
+    def __init__(self, topic: str, partitions: int, config: Mapping[str, str], wall: Callable[[], int]) -> None:
+        self.topic = topic
+        self.limit = int(config["max.message.bytes"])
+        self.resize(partitions)
+        self._wall = wall
+        self._compacted = "compact" in config.get("cleanup.policy", "")
+        checked = config.get("message.timestamp.type") != "LogAppendTime"
+        self._most_ahead = min(NEVER, int(config.get("message.timestamp.after.max.ms", NEVER)) if checked else NEVER)
+        self._most_behind = min(NEVER, int(config.get("message.timestamp.before.max.ms", NEVER)) if checked else NEVER)
+        self._latest = -1  # Timestamps from 0 to this need no closer look.
+
+    def resize(self, partitions: int) -> None:
+        self.partitions = [Partition(self.topic, number) for number in range(partitions)]
+        self._placed = _placements(partitions)
+
+    def send(self, job: Job, key: bytes | None, value: bytes | None, timestamp: int, headers: Headers) -> None:
+        """Adds a record to the job's outputs."""
+        size = RECORD_OVERHEAD if value is None else RECORD_OVERHEAD + len(value)
+        if key is None:
+            number = self._place_keyless(job)
+        else:
+            size += len(key)
+            try:
+                number = self._placed[key]
+            except KeyError:
+                number = self._place(key)
+        if headers:
+            size += sum(HEADER_OVERHEAD + len(name.encode()) + len(text or b"") for name, text in headers)
+        if size > self.limit:
+            raise ValueError(
+                f"The output takes {size:,} bytes, and {self.topic} takes at most {self.limit:,}. "
+                "Make it smaller, or raise the topic's max.message.bytes."
+            )
+        if not 0 <= timestamp <= self._latest:
+            timestamp = self._checked(timestamp)
+        job.outputs.append((self.partitions[number], (key, value, timestamp, headers)))
+        job.weight += size
+
+    def _place(self, key: bytes) -> int:
+        number = murmur2(key) % len(self.partitions)
+        if len(key) <= _LONGEST_KEY:
+            if len(self._placed) >= _MOST_KEYS:
+                self._placed.clear()
+            self._placed[key] = number
+        return number
+
+    def _place_keyless(self, job: Job) -> int:
+        if self._compacted:
+            raise ValueError(f"{self.topic} is compacted, and takes no record with a null key. Use key_by first.")
+        spread = job.record.offset >> 6 if job.record and job.lane is None else 0
+        return (job.partition.number + spread) % len(self.partitions)
+
+    def _checked(self, timestamp: int) -> int:
+        now = self._wall()
+        if timestamp < 0:
+            return now
+        # The margins allow for the time until the record is sent, and for a broker whose clock differs.
+        latest = now + self._most_ahead * 99 // 100
+        if not now - self._most_behind * 99 // 100 <= timestamp <= latest:
+            side = "after" if timestamp > now else "before"
+            raise ValueError(
+                f"The event time is {abs(timestamp - now) / 1000:,.0f} s {side} the present, which is more than "
+                f"message.timestamp.{side}.max.ms of {self.topic} allows."
+            )
+        if self._most_behind == NEVER:
+            self._latest = latest
+        return timestamp

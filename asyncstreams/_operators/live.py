@@ -1,0 +1,49 @@
+"""The `Record` that handlers get: a view of a job's item that works nothing out until it is asked."""
+
+from typing import Any
+
+from asyncstreams._record import HeaderPairs, Record
+from asyncstreams._scheduling.job import Item, Job
+
+
+class LiveRecord(Record[Any, Any]):
+    __slots__ = ("_item", "_job")
+
+    def __init__(self, job: Job, item: Item) -> None:
+        self._job = job
+        self._item = item
+        self._value = item.value
+
+    @property
+    def key(self) -> Any:
+        return self._item.key_codec.load(self._item.key)
+
+    @property
+    def headers(self) -> HeaderPairs:
+        return tuple(self._item.headers)
+
+    @property
+    def timestamp_ms(self) -> int:
+        return self._item.timestamp
+
+    @property
+    def topic(self) -> str:
+        return self._job.partition.topic
+
+    @property
+    def partition(self) -> int:
+        return self._job.partition.number
+
+    @property
+    def offset(self) -> int:
+        return self._job.record.offset if self._job.record else -1
+
+    @property
+    def id(self) -> str:
+        return self._job.id(self._item.path).hex()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return super().__reduce__() if self._item.key is not None else (Record, (None, *self._rest()))
+
+    def _shown_key(self) -> str:
+        return repr(self._item.key)

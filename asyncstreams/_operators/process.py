@@ -1,0 +1,211 @@
+"""`process`: a handler with a context, and its timers.
+
+The context buffers what the handler does, and the step applies that once the attempt has succeeded. So a failed
+attempt needs no undoing, and a handler in a thread, or one that outlives its timeout, changes nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+from asyncstreams._codecs import Codec, codec_for
+from asyncstreams._context import Context, KeyValue
+from asyncstreams._durations import NEVER, Duration, epoch_ms, milliseconds, utc
+from asyncstreams._errors import UsageError
+from asyncstreams._formats import rows
+from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
+from asyncstreams._operators.live import LiveRecord
+from asyncstreams._operators.remote import run_remotely, snapshot
+from asyncstreams._operators.site import Site
+from asyncstreams._operators.stateful import check_size, state_of, write
+from asyncstreams._operators.steps import Step
+from asyncstreams._record import GivenHeaders, Timer, header_pairs
+from asyncstreams._scheduling.job import Item, Job, Operator
+from asyncstreams._state.keyed import Shelf
+from asyncstreams._store import Store
+
+
+class BoundStore(NamedTuple):
+    shelf: Shelf
+    codec: Codec
+    ttl: int | None
+
+    def read(self, found: dict[bytes, Row], time: int) -> Any:
+        row = found.get(self.shelf.prefix)
+        return None if row is None or (row[1] and row[2] <= time) else self.codec.decode(row[0])
+
+
+class Process(Step):
+    def __init__(
+        self, site: Site, function: Callable[..., Any], stores: Sequence[Store[Any]], twin: "Process | None" = None
+    ) -> None:
+        self._remote = site.node.policy.run_in == "process"
+        super().__init__(site, partial(run_remotely, function) if self._remote else function, twin)
+        self.stores: dict[Store[Any], BoundStore] = {}
+        for store in stores:
+            shelf = site.shelves[store.name]
+            ttl = None if store.ttl is None else max(1, round(store.ttl * 1000))
+            self.stores[store] = BoundStore(shelf, codec_for(store.type, shelf.topic), ttl)
+        self.timers = site.shelves.get(self.name) if any(each.shape == "timers" for each in site.node.stores) else None
+        self.lag = site.node.lag
+        self.wall = site.host.environment.wall
+        self.on_timer: OnTimer | None = None
+
+    def with_timers(self, site: Site, on_timer: Callable[..., Any] | None) -> "Process":
+        if on_timer and self.timers:
+            self.on_timer = self.timers.on_due = OnTimer(site, on_timer, list(self.stores), self)
+        return self
+
+    def connect(self, ports: list[Operator | None]) -> None:
+        self.next = ports[0]
+        if self.on_timer:
+            self.on_timer.next = self.next
+
+    def call(self, job: Job, item: Item) -> Any:
+        return self._invoke(job, item, LiveRecord(job, item))
+
+    def _invoke(self, job: Job, item: Item, subject: object) -> Any:
+        job.context = context = LiveContext(self, job, item)
+        return self.function(subject, snapshot(context, self.stores) if self._remote else context)
+
+    def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:
+        context: LiveContext = job.context
+        if self._remote:
+            result.replay(context, self.stores)
+        job.context, context.open = None, False
+        if context.writes:
+            state = state_of(job)
+            for slot, (shelf, row) in context.writes.items():
+                write(job, state, shelf, slot, row)
+        emitted = context.emitted
+        if len(emitted) == 1:
+            job.item = emitted[0]
+            return self.next
+        for child in emitted:
+            job.fork(self.next, child)
+        return None
+
+
+class OnTimer(Process):
+    def call(self, job: Job, item: Item) -> Any:
+        slot, row = item.value
+        timer = rows.unpack_timer(row[0])
+        item.timestamp, job.stamp = timer.due, max(job.stamp, timer.stamp)
+        name = slot.partition(b"\0")[2].decode()
+        return self._invoke(job, item, Timer(item.key_codec.load(item.key), name, utc(timer.due)))
+
+    def tenant(self, item: Item) -> None:
+        """A timer has no value to tell its tenant by."""
+
+
+class LiveContext(Context[Any]):
+    __slots__ = ("emitted", "item", "job", "open", "step", "writes")
+
+    def __init__(self, step: Process, job: Job, item: Item) -> None:
+        self.step = step
+        self.job = job
+        self.item = item
+        self.emitted: list[Item] = []
+        self.writes: dict[bytes, tuple[Shelf, Row | None]] = {}
+        self.open = True
+
+    @property
+    def attempt(self) -> int:
+        return self.job.attempt
+
+    @property
+    def id(self) -> str:
+        return self.job.id(self.item.path).hex()
+
+    def emit(self, value: Any, headers: GivenHeaders | None = None) -> None:
+        if not self.open:
+            raise self.closed()
+        child = self.item.child(value, b"%s%d" % (self.step.tag, len(self.emitted)))
+        if headers:
+            child.headers = (*child.headers, *header_pairs(headers))
+        self.emitted.append(child)
+
+    def state(self, store: Store[Any]) -> KeyValue[Any]:
+        try:
+            return _LiveValue(self, self.step.stores[store])
+        except (KeyError, TypeError):
+            raise UsageError(f"Step {self.step.name} uses {store!r}. Add it to process(..., stores=[...]).") from None
+
+    def schedule(
+        self, name: str, *, after: Duration | None = None, at: datetime | int | None = None, clock: str = "event"
+    ) -> None:
+        shelf, slot = self._timer(name)
+        job, step = self.job, self.step
+        if (after is None) == (at is None) or clock not in ("event", "wall"):
+            raise UsageError("schedule takes either after= or at=, and clock='event' or clock='wall'.")
+        start = self.item.timestamp if clock == "event" else step.wall()
+        due = epoch_ms(at) if after is None else start + milliseconds(after, "after", zero=True)
+        utc(due)  # A time that no datetime can hold must fail now, and not when it fires.
+        if job.record is None and job.time >= job.task.ran_out:
+            self.writes[slot] = (shelf, None)  # Time has run out. A timer that renews itself would never end.
+            return
+        value = rows.pack(rows.TimerRow(due, job.stamp, job.id(self.item.path)))
+        row = (value, WALL, due) if clock == "wall" else (value, EVENT, max(due + step.lag, job.time))
+        self.writes[slot] = (shelf, row)
+
+    def cancel(self, name: str) -> None:
+        shelf, slot = self._timer(name)
+        self.writes[slot] = (shelf, None)
+
+    def closed(self) -> UsageError:
+        return UsageError(f"The context of step {self.step.name} was used after its handler had returned.")
+
+    def _timer(self, name: str) -> tuple[Shelf, bytes]:
+        shelf = self.step.timers
+        if not self.open:
+            raise self.closed()
+        if shelf is None:
+            raise UsageError(f"Step {self.step.name} uses timers. Give it process(..., on_timer=..., name=...).")
+        if not isinstance(name, str) or len(name.encode()) > rows.MOST_SUB_BYTES:
+            raise UsageError(f"A timer's name is text of at most {rows.MOST_SUB_BYTES} bytes, not {name!r:.80}")
+        slot = shelf.prefix + name.encode()
+        state_of(self.job)
+        check_size(self.job, shelf, slot, bytes(64))
+        return shelf, slot
+
+
+class _LiveValue(KeyValue[Any]):
+    __slots__ = ("_context", "_store")
+
+    def __init__(self, context: LiveContext, store: BoundStore) -> None:
+        self._context = context
+        self._store = store
+
+    def get(self, default: Any = None) -> Any:
+        context, (shelf, codec, _) = self._context, self._store
+        job, written = context.job, context.writes.get(shelf.prefix)
+        row = written[1] if written else (job.state or state_of(job)).rows.get(shelf.prefix)
+        if row is None or (row[1] and row[2] <= job.stamp):
+            return default
+        return codec.decode(row[0])
+
+    def set(self, value: Any) -> None:
+        context, (shelf, codec, ttl) = self._context, self._store
+        job = context.job
+        if not context.open:
+            raise context.closed()
+        data = codec.encode(value) if value is not None else codec.dump(None)
+        if data is None:
+            self.delete()
+            return
+        if job.key is None or len(data) + len(shelf.prefix) + len(job.key) > shelf.limit:
+            state_of(job)
+            check_size(job, shelf, shelf.prefix, data)
+        if ttl is None:
+            context.writes[shelf.prefix] = (shelf, (data, NO_CLOCK, 0))
+        else:
+            start = job.stamp if job.stamp >= 0 else context.item.timestamp
+            context.writes[shelf.prefix] = (shelf, (data, EVENT, min(NEVER - 1, start + ttl)))
+
+    def delete(self) -> None:
+        context, shelf = self._context, self._store.shelf
+        if not context.open:
+            raise context.closed()
+        state_of(context.job)
+        context.writes[shelf.prefix] = (shelf, None)

@@ -1,0 +1,79 @@
+"""The context of a handler with `run_in="process"`: it goes out with the key's values and comes back as a log."""
+
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from datetime import datetime
+from typing import Any
+
+from asyncstreams._context import Context, KeyValue
+from asyncstreams._durations import Duration
+from asyncstreams._errors import UsageError
+from asyncstreams._record import GivenHeaders, header_pairs
+from asyncstreams._store import Store
+
+
+class RemoteContext(Context[Any]):
+    def __init__(self, attempt: int, id: str, values: dict[str, Any]) -> None:
+        self._attempt = attempt
+        self._id = id
+        self.values = values
+        self.written: set[str] = set()
+        self._log: list[tuple[str, Any, dict[str, Any]]] = []
+
+    @property
+    def attempt(self) -> int:
+        return self._attempt
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    def emit(self, value: Any, headers: GivenHeaders | None = None) -> None:
+        self._log.append(("emit", value, {"headers": header_pairs(headers or ())}))
+
+    def state(self, store: Store[Any]) -> KeyValue[Any]:
+        if store.name not in self.values:
+            raise UsageError(f"The step uses {store!r}. Add it to process(..., stores=[...]).")
+        return _RemoteValue(self, store.name)
+
+    def schedule(
+        self, name: str, *, after: Duration | None = None, at: datetime | int | None = None, clock: str = "event"
+    ) -> None:
+        self._log.append(("schedule", name, {"after": after, "at": at, "clock": clock}))
+
+    def cancel(self, name: str) -> None:
+        self._log.append(("cancel", name, {}))
+
+    def replay(self, context: Context[Any], stores: Iterable[Store[Any]]) -> None:
+        for method, subject, keywords in self._log:
+            getattr(context, method)(subject, **keywords)
+        for store in stores:
+            if store.name in self.written:
+                value, held = self.values[store.name], context.state(store)
+                held.delete() if value is None else held.set(value)
+
+
+class _RemoteValue(KeyValue[Any]):
+    def __init__(self, context: RemoteContext, name: str) -> None:
+        self._context = context
+        self._name = name
+
+    def get(self, default: Any = None) -> Any:
+        value = self._context.values[self._name]
+        return default if value is None else deepcopy(value)
+
+    def set(self, value: Any) -> None:
+        self._context.values[self._name] = deepcopy(value)
+        self._context.written.add(self._name)
+
+    def delete(self) -> None:
+        self.set(None)
+
+
+def snapshot(context: Context[Any], stores: Iterable[Store[Any]]) -> RemoteContext:
+    return RemoteContext(context.attempt, context.id, {store.name: context.state(store).get() for store in stores})
+
+
+def run_remotely(function: Callable[..., Any], subject: object, context: RemoteContext) -> RemoteContext:
+    function(subject, context)
+    return context

@@ -1,0 +1,114 @@
+"""What the operators that keep rows have in common."""
+
+from typing import NamedTuple
+
+from asyncstreams._codecs import Codec
+from asyncstreams._errors import Reject
+from asyncstreams._formats.rows import Row
+from asyncstreams._operators.site import Site
+from asyncstreams._scheduling.job import Item, Job, Operator
+from asyncstreams._state.keyed import KeyState, Shelf
+
+
+class Due(NamedTuple):
+    """The value of the item that a shelf's `on_due` operator is given. The row is deleted already."""
+
+    slot: bytes
+    row: Row
+
+
+class StillLate(Reject):
+    """A replayed record missed its window, and stays a dead letter."""
+
+
+def state_of(job: Job) -> KeyState:
+    if job.state is None:
+        raise ValueError("The record has a null key, and state is kept by key. Filter such records out, or use key_by.")
+    return job.state
+
+
+def check_size(job: Job, shelf: Shelf, slot: bytes, value: bytes) -> None:
+    if len(value) + len(slot) + len(job.key or b"") > shelf.limit:
+        raise ValueError(
+            f"The state in {shelf.name} takes {len(value):,} bytes, and its changelog takes at most {shelf.limit:,}. "
+            f"Make it smaller, or raise max.message.bytes of {shelf.topic}."
+        )
+
+
+def write(job: Job, state: KeyState, shelf: Shelf, slot: bytes, row: Row | None) -> None:
+    """Sets or deletes a row, as an effect of the job."""
+    if row is not None and len(row[0]) + len(slot) + len(job.key or b"") > shelf.limit:
+        check_size(job, shelf, slot, row[0])
+    old = state.put(shelf, slot, row)
+    if old is not None or row is not None:
+        if job.undo is None:
+            job.undo = [(shelf, slot, old)]
+        else:
+            job.undo.append((shelf, slot, old))
+
+
+class Stateful(Operator):
+    """An operator with one shelf, named after it. `update` writes rows as it goes and forks items only at its end."""
+
+    codec: Codec
+
+    def __init__(self, site: Site, name: str | None = None) -> None:
+        super().__init__(*site.identity)
+        self.shelf = site.shelves[name or site.node.name]
+        self.prefix = self.shelf.prefix
+        self.tag = site.tag
+        self.lag = site.node.lag
+        self.late = 0
+        self._host = site.host
+
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        raise NotImplementedError
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        state = job.state or state_of(job)
+        kept = len(job.undo) if job.undo else 0
+        try:
+            return self.update(job, item, state)
+        except BaseException:
+            state.roll_back(job.undo or [], kept)
+            raise
+
+    def read(self, rows: dict[bytes, Row], time: int) -> object:
+        """What `app.get` returns for a key with these committed rows."""
+        raise NotImplementedError
+
+    def count_late(self, job: Job, item: Item) -> None:
+        behind = (job.stamp - self.lag - item.timestamp) / 1000
+        if job.replayed:
+            raise StillLate(f"The record is {behind:g} s behind event time, and its window in {self.name} has closed.")
+        self.late += 1
+        message = (
+            "Step %s left out a late record, %g s behind event time (%d so far). Raise grace to count such records."
+        )
+        self._host.warn_rarely(self, message, self.name, behind, self.late)
+
+
+class OnDue(Operator):
+    """Hands a row that has fallen due back to the operator that wrote it."""
+
+    def __init__(self, site: Site, owner: "Expiring") -> None:
+        super().__init__(*site.identity)
+        self._owner = owner
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        state = state_of(job)
+        kept = len(job.undo or ())
+        try:
+            return self._owner.expire(job, item, state, *item.value)
+        except BaseException:
+            state.roll_back(job.undo or [], kept)
+            raise
+
+
+class Expiring(Stateful):
+    def __init__(self, site: Site, name: str | None = None) -> None:
+        super().__init__(site, name)
+        self.shelf.on_due = OnDue(site, self)
+
+    def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
+        raise NotImplementedError

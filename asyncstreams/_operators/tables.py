@@ -1,0 +1,131 @@
+"""Tables: running aggregates, topics read as tables, and the joins that look them up."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asyncstreams._codecs import Codec, codec_for
+from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, ordered
+from asyncstreams._operators.site import Site
+from asyncstreams._operators.stateful import Expiring, Stateful, write
+from asyncstreams._plan import Input, Node
+from asyncstreams._scheduling.job import Item, Job, Operator
+from asyncstreams._state.keyed import KeyState
+
+_END = b"\xff" * 9  # Above every sub that holds a time.
+
+
+class Accumulator(NamedTuple):
+    """How values fold into a total. Without `start`, the first value is the first total."""
+
+    start: Callable[[], Any] | None
+    add: Callable[[Any, Any], Any]
+    merge: Callable[[Any, Any], Any] | None
+    type: Any
+
+    def fold(self, codec: Codec, stored: bytes | None, value: Any) -> Any:
+        if stored is not None:
+            return self.add(codec.decode(stored), value)
+        return value if self.start is None else self.add(self.start(), value)
+
+
+class Aggregate(Stateful):
+    def __init__(self, site: Site, accumulator: Accumulator) -> None:
+        super().__init__(site)
+        self.codec = codec_for(accumulator.type, self.shelf.topic)
+        self._fold = accumulator.fold
+
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        row = state.rows.get(self.prefix)
+        total = self._fold(self.codec, row[0] if row else None, item.value)
+        data = self.codec.dump(total)
+        write(job, state, self.shelf, self.prefix, None if data is None else (data, NO_CLOCK, 0))
+        item.value = total
+        return self.next
+
+    def read(self, rows: dict[bytes, Row], time: int) -> object:
+        row = rows.get(self.prefix)
+        return row and self.codec.decode(row[0])
+
+
+class TopicTable(Expiring):
+    """Keeps the latest value of each key, as the bytes that it came in.
+
+    A repartition delivers records out of time order, so a table beside one cannot be kept in step with it. An update
+    that is ahead of the task's time is then held as a version, which a lookup sees if its stamp has reached it, and
+    which replaces the key's value when it falls due.
+    """
+
+    def __init__(self, site: Site, entry: Input) -> None:
+        super().__init__(site)
+        self.codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
+        self._versioned = any(other.kind == "repartition" for _, other in site.stage.entries)
+
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        data = job.record.value if job.record else None
+        versions = state.between(self.prefix + b"\0", self.prefix + _END) if self._versioned else ()
+        if self._versioned and not job.current and (versions or item.timestamp > job.time):
+            due = max(item.timestamp, state.rows[versions[-1]][2]) if versions else item.timestamp
+            row = (b"" if data is None else b"=" + data, EVENT, due)
+            write(job, state, self.shelf, self.prefix + ordered(due), row)
+        else:
+            for slot in versions:
+                write(job, state, self.shelf, slot, None)
+            write(job, state, self.shelf, self.prefix, None if data is None else (data, NO_CLOCK, 0))
+        return self.next
+
+    def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
+        write(job, state, self.shelf, self.prefix, (row[0][1:], NO_CLOCK, 0) if row[0] else None)
+        return None
+
+    def read(self, rows: dict[bytes, Row], time: int) -> object:
+        data = _value_in(rows, self.prefix, max((slot for slot in rows if slot.startswith(self.prefix)), default=None))
+        return None if data is None else self.codec.decode(data)
+
+
+def _value_in(rows: dict[bytes, Row], prefix: bytes, slot: bytes | None) -> bytes | None:
+    if slot is None or not slot.startswith(prefix) or slot not in rows:
+        return None
+    data = rows[slot][0]
+    return data if slot == prefix else data[1:] if data else None
+
+
+class TableJoin(Operator):
+    def __init__(self, site: Site, table: Node, codec: Callable[[Site], Codec], keep_unmatched: bool) -> None:
+        super().__init__(*site.identity)
+        self._prefix = site.shelves[table.name].prefix
+        self._codec = codec(site)
+        self._keep_unmatched = keep_unmatched
+        self._versioned = table.kind == "table" and any(entry.kind == "repartition" for _, entry in site.stage.entries)
+        self._tag = site.tag
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        data = None
+        if (state := job.state) is not None:
+            slot = state.before(self._prefix + ordered(job.stamp + 1)) if self._versioned else self._prefix
+            data = _value_in(state.rows, self._prefix, slot)
+        return self._pair(item, data)
+
+    def _pair(self, item: Item, data: bytes | None) -> Operator | None:
+        if data is None and not self._keep_unmatched:
+            return None
+        item.value = (item.value, None if data is None else self._codec.decode(data))
+        item.path += self._tag
+        return self.next
+
+
+class GlobalJoin(TableJoin):
+    def __init__(self, site: Site, table: Node, entry: Input, on: Callable[[Any], Any] | None, keep: bool) -> None:
+        Operator.__init__(self, *site.identity)
+        self._table = site.host.global_tables[table]
+        self._codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
+        self._key_codec = codec_for(entry.key, entry.topics[0], is_key=True)
+        self._keep_unmatched = keep
+        self._on = on
+        self._tag = site.tag
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        key = item.key
+        if self._on is not None:
+            wanted = self._on(item.value)
+            key = None if wanted is None else self._key_codec.encode(wanted)
+        return self._pair(item, None if key is None else self._table.get(key))

@@ -1,0 +1,235 @@
+"""Windowed aggregates. A window is a row that falls due when it closes.
+
+The three shapes differ in which rows a record goes into. Each has three outputs: every change, the final
+result, and the records that came too late for any window.
+"""
+
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from asyncstreams._codecs import codec_for
+from asyncstreams._durations import utc
+from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, number_at, ordered
+from asyncstreams._operators.site import Site
+from asyncstreams._operators.stateful import Expiring, write
+from asyncstreams._operators.tables import Accumulator
+from asyncstreams._record import Windowed
+from asyncstreams._scheduling.job import Item, Job, Operator
+from asyncstreams._state.keyed import KeyState
+from asyncstreams._windows import Hopping, Session, Sliding
+
+CHANGES, FINAL, LATE = range(3)
+Shape = Hopping | Sliding | Session
+
+
+class Windows(Expiring):
+    """A row's sub starts with the window's end, so a key's windows are in order."""
+
+    def __init__(self, site: Site, accumulator: Accumulator) -> None:
+        super().__init__(site)
+        self.codec = codec_for(accumulator.type, self.shelf.topic)
+        self.accumulator = accumulator
+        self.final: Operator | None = None
+        self.too_late: Operator | None = None
+
+    def connect(self, ports: list[Operator | None]) -> None:
+        self.next, self.final, self.too_late = ports
+
+    def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes] | None:
+        """The start, end and stored total of a row that is a window."""
+        raise NotImplementedError
+
+    def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
+        if self.final is None or (window := self.contents(slot, row)) is None:
+            return None
+        start, end, data = window
+        item.value, item.timestamp = Windowed(utc(start), utc(end), self.codec.decode(data)), max(0, end - 1)
+        return self.final
+
+    def read(self, rows: dict[bytes, Row], time: int) -> object:
+        found = (self.contents(slot, rows[slot]) for slot in sorted(rows) if slot.startswith(self.prefix))
+        return [Windowed(utc(start), utc(end), self.codec.decode(data)) for start, end, data in filter(None, found)]
+
+    def miss(self, job: Job, item: Item) -> Operator | None:
+        self.count_late(job, item)
+        return self.too_late
+
+    def changed(self, job: Job, item: Item, windows: list[tuple[int, int, Any]]) -> None:
+        for start, end, total in windows if self.next else ():
+            job.fork(self.next, item.child(Windowed(utc(start), utc(end), total), b"%s%d" % (self.tag, start)))
+
+    def dump(self, total: Any) -> bytes:
+        if total is None:
+            raise ValueError("A window's total cannot be None. Is a `return` missing?")
+        return self.codec.encode(total)
+
+
+class HoppingWindows(Windows):
+    def __init__(self, site: Site, accumulator: Accumulator, shape: Hopping) -> None:
+        super().__init__(site, accumulator)
+        self._size, self._step, self._grace = shape._size, shape._step, shape._grace
+        self._about = lru_cache(1024)(self._work_out)
+
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        timestamp, size, step = item.timestamp, self._size, self._step
+        last = timestamp - timestamp % step
+        closed = job.stamp - self.lag - self._grace - size  # The start of the latest window that has closed.
+        if last <= closed:
+            return self.miss(job, item)
+        if size == step:
+            item.value, branch = self._add(job, item, state, last)
+            item.path += branch
+            return self.next
+        before = max(closed, timestamp - size, -1)
+        changes = [self._add(job, item, state, start) for start in range(before - before % step + step, last + 1, step)]
+        for value, branch in changes:
+            job.fork(self.next, item.child(value, branch))
+        return None
+
+    def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes]:
+        end = number_at(slot, len(self.prefix))
+        return end - self._size, end, row[0]
+
+    def _add(self, job: Job, item: Item, state: KeyState, start: int) -> tuple[Windowed[Any], bytes]:
+        slot, due, opens, ends, branch = self._about(start)
+        row = state.rows.get(slot)
+        total = self.accumulator.fold(self.codec, row[0] if row else None, item.value)
+        write(job, state, self.shelf, slot, (self.dump(total), EVENT, due))
+        return Windowed(opens, ends, total), branch
+
+    def _work_out(self, start: int) -> tuple[bytes, int, datetime, datetime, bytes]:
+        end = start + self._size
+        return (
+            self.prefix + ordered(end),
+            end + self._grace + self.lag,
+            utc(start),
+            utc(end),
+            b"%s%d" % (self.tag, start),
+        )
+
+
+class SessionWindows(Windows):
+    """The sub is the end and then the start. Sessions never overlap."""
+
+    def __init__(self, site: Site, accumulator: Accumulator, shape: Session) -> None:
+        super().__init__(site, accumulator)
+        self._gap = shape._gap
+        self._open_for = shape._gap + shape._grace + self.lag + 1
+
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        start = end = timestamp = item.timestamp
+        lowest = max(timestamp - self._gap, job.stamp - self._open_for + 1)
+        touched = []
+        slot = state.after(self.prefix + ordered(lowest))
+        while slot is not None and slot.startswith(self.prefix):
+            first, last, data = self.contents(slot, state.rows[slot])
+            if first > timestamp + self._gap:
+                break
+            touched.append((slot, data))
+            start, end = min(start, first), max(end, last)
+            slot = state.after(slot)
+        if end + self._open_for <= job.stamp:
+            return self.miss(job, item)
+        total = self._merged([data for _, data in touched], item.value)
+        for slot, _ in touched:
+            write(job, state, self.shelf, slot, None)
+        row = (self.dump(total), EVENT, end + self._open_for)
+        write(job, state, self.shelf, self.prefix + ordered(end) + ordered(start), row)
+        self.changed(job, item, [(start, end, total)])
+        return None
+
+    def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes]:
+        return number_at(slot, len(self.prefix) + 8), number_at(slot, len(self.prefix)), row[0]
+
+    def _merged(self, totals: list[bytes], value: Any) -> Any:
+        _, add, merge, _ = self.accumulator
+        if len(totals) < 2 or merge is None:
+            return self.accumulator.fold(self.codec, totals[0] if totals else None, value)
+        total = self.codec.decode(totals[0])
+        for other in totals[1:]:
+            total = merge(total, self.codec.decode(other))
+        return add(total, value)
+
+
+# The first byte of a sliding window's row. The total follows, unless it is empty.
+_FILLED, _REAL = 1, 2
+
+
+class SlidingWindows(Windows):
+    """A window's total is a step function of its end, which changes only where a record enters or leaves.
+
+    There is a row for each step. A new step starts as a copy of the one before, so no merge function is needed, and
+    for that the last closed step is kept until the next closes. A step that is empty, or that exists only because a
+    record came after some of its windows had closed, is no window and gives no result.
+    """
+
+    def __init__(self, site: Site, accumulator: Accumulator, shape: Sliding) -> None:
+        super().__init__(site, accumulator)
+        self._size = shape._size
+        self._open_for = shape._grace + self.lag + 1
+
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        enters, leaves = max(item.timestamp, self._size), item.timestamp + self._size + 1
+        first = max(enters, job.stamp - self._open_for + 1)
+        if first > leaves:
+            return self.miss(job, item)
+        self._split(job, state, leaves, _REAL)
+        if first == leaves:
+            return self.miss(job, item)
+        self._split(job, state, first, _REAL if first == enters else 0)
+        changes = []
+        for slot in state.between(self.prefix + ordered(first), self.prefix + ordered(leaves)):
+            data, _, due = state.rows[slot]
+            total = self.accumulator.fold(self.codec, data[1:] if data[0] & _FILLED else None, item.value)
+            write(job, state, self.shelf, slot, (bytes([data[0] | _FILLED]) + self.dump(total), EVENT, due))
+            if data[0] & _REAL:
+                end = number_at(slot, len(self.prefix))
+                changes.append((end - self._size, end, total))
+        if not changes:
+            self.count_late(job, item)
+            return self.too_late
+        self.changed(job, item, changes)
+        return None
+
+    def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
+        if (previous := self._before(state, slot)) is not None:
+            write(job, state, self.shelf, previous, None)
+        if row[0][0] & _FILLED:
+            write(job, state, self.shelf, slot, (bytes([_FILLED]) + row[0][1:], NO_CLOCK, 0))
+        return super().expire(job, item, state, slot, row)
+
+    def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes] | None:
+        end = number_at(slot, len(self.prefix))
+        return (end - self._size, end, row[0][1:]) if row[0][0] == _FILLED | _REAL else None
+
+    def _split(self, job: Job, state: KeyState, end: int, real: int) -> None:
+        """Makes sure that a step starts at `end`."""
+        slot = self.prefix + ordered(end)
+        if (row := state.rows.get(slot)) is not None:
+            data = row[0]
+            if data[0] & real == real:
+                return
+        else:
+            previous = self._before(state, slot)
+            data = b"\0" if previous is None else state.rows[previous][0]
+        write(job, state, self.shelf, slot, (bytes([data[0] & _FILLED | real]) + data[1:], EVENT, end + self._open_for))
+
+    def _before(self, state: KeyState, slot: bytes) -> bytes | None:
+        previous = state.before(slot)
+        return previous if previous is not None and previous.startswith(self.prefix) else None
+
+
+def build_windows(site: Site, accumulator: Accumulator, shape: Shape) -> Windows:
+    if isinstance(shape, Hopping):
+        return HoppingWindows(site, accumulator, shape)
+    if isinstance(shape, Sliding):
+        return SlidingWindows(site, accumulator, shape)
+    return SessionWindows(site, accumulator, shape)
+
+
+def final_delay(shape: Shape) -> int:
+    """How long after its timestamp a final result comes."""
+    if isinstance(shape, Hopping):
+        return shape._grace
+    return shape._grace + 1 + (shape._gap if isinstance(shape, Session) else 0)

@@ -1,0 +1,105 @@
+"""A topology once it is compiled: what the runtime runs, and what `describe` draws."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from asyncstreams._policies import Policy
+
+if TYPE_CHECKING:
+    from asyncstreams._operators.site import Site
+    from asyncstreams._resource import Resource
+    from asyncstreams._scheduling.job import Operator
+
+
+class Stored(NamedTuple):
+    """Something that keeps rows under a name."""
+
+    name: str
+    shape: str  # What the rows mean. A deploy may not change it.
+    expires: bool = False
+
+
+@dataclass(eq=False)
+class Input:
+    """Where a stage's records come from."""
+
+    kind: str  # "source", "table", "global_table" or "repartition"
+    topics: list[str]
+    key: Any
+    value: Any
+    patterns: list[re.Pattern[str]] = field(default_factory=list)
+    order: str = "key"
+    timestamp: Callable[[Any], Any] | None = None
+    idle: float | None = None
+    park: bool = False
+
+
+@dataclass(eq=False)
+class Node:
+    kind: str
+    name: str
+    build: Callable[[Site], Operator] | None  # None for a node that only passes records on.
+    ports: list[list[Node]] = field(default_factory=lambda: [[]])  # What follows each of its outputs.
+    policy: Policy = field(default_factory=Policy)
+    function: Callable[..., Any] | None = None
+    waits: bool = False  # Whether it is known to make async calls.
+    input: Input | None = None
+    topic: str | None = None  # What it writes to, if that is fixed.
+    stores: list[Stored] = field(default_factory=list)
+    beside: Node | None = None  # A node whose state it shares, and which must therefore be in its stage.
+    timed: bool = False  # Whether its results depend on event time.
+    delays: dict[int, int] = field(default_factory=dict)  # How far each output's event time trails its input's.
+    lag: int = 0  # The sum of the delays above it in its stage.
+    exact: bool = False  # Whether the user gave its name.
+    key_type: Any = None
+    key_topic: str = ""  # The topic that its keys came from.
+
+    @property
+    def children(self) -> Iterator[Node]:
+        return (child for port in self.ports for child in port)
+
+
+@dataclass(eq=False)
+class Stage:
+    name: str
+    nodes: list[Node]  # Each comes after all that feed it.
+    feeds: dict[str, Stage] = field(default_factory=dict)  # The repartition topics it writes, and their readers.
+    timed: bool = False
+    transactional: bool = False
+
+    @property
+    def entries(self) -> list[tuple[Node, Input]]:
+        return [(node, node.input) for node in self.nodes if node.input]
+
+    @property
+    def topics(self) -> list[str]:
+        return sorted(topic for _, entry in self.entries for topic in entry.topics)
+
+    @property
+    def stores(self) -> dict[str, Stored]:
+        return {stored.name: stored for node in self.nodes for stored in node.stores}
+
+    @property
+    def parks(self) -> bool:
+        return any(entry.park for _, entry in self.entries)
+
+    @property
+    def joint(self) -> bool:
+        """Whether one task reads the same partition of every input. Otherwise each partition is a task."""
+        return bool(self.stores)
+
+
+@dataclass(eq=False)
+class Plan:
+    stages: list[Stage]
+    global_tables: list[Node]
+    resources: list[Resource[Any]]
+
+    @property
+    def sinks(self) -> list[str]:
+        nodes = (node for stage in self.stages for node in stage.nodes)
+        return sorted({node.topic for node in nodes if node.kind == "sink" and node.topic})

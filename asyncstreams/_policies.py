@@ -1,0 +1,155 @@
+"""How a step is called and what follows a failure: `Retry`, `Limit`, `Breaker` and the step options."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypedDict
+
+from asyncstreams._durations import Duration, seconds
+from asyncstreams._errors import UsageError
+from asyncstreams._scheduling.limits import Limiter
+from asyncstreams._scope import SCOPE
+from asyncstreams._settings import POLICIES, nearest, one_of, positive
+
+
+class Retry:
+    """Doubling back-off that keeps key order. `attempts` counts the first, and `None` is endless."""
+
+    def __init__(
+        self,
+        attempts: int | None = 3,
+        delay: Duration = 0.1,
+        max_delay: Duration = 30,
+        jitter: float = 0.2,
+        on: type[BaseException] | tuple[type[BaseException], ...] = Exception,
+        within: Duration | None = None,
+    ) -> None:
+        self.attempts = None if attempts is None else positive(attempts, "Retry's attempts")
+        self.delay = seconds(delay, "Retry's delay", zero=True)
+        self.max_delay = seconds(max_delay, "Retry's max_delay", zero=True)
+        self.within = None if within is None else seconds(within, "Retry's within")
+        if not isinstance(jitter, int | float) or not 0 <= jitter <= 1:
+            raise UsageError(f"Retry's jitter must be between 0 and 1, not {jitter!r}")
+        self.jitter = jitter
+        kinds = on if isinstance(on, tuple) else (on,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise UsageError(f"Retry's on must be an exception class or a tuple of them, not {on!r}")
+        self.on = on
+
+
+class Limit:
+    """At most `amount` in each `per` seconds, for the whole app or for each worker."""
+
+    def __init__(self, amount: float, per: Duration = 1, scope: Literal["app", "worker"] = "app") -> None:
+        self.amount = _amount(amount, "Limit's amount")
+        if not amount:
+            raise UsageError("Limit's amount must be above 0")
+        self.per = seconds(per, "Limit's per")
+        self.scope: str = one_of("app", "worker")(scope, "Limit's scope")
+        self._outside: Limiter | None = None
+
+    async def take(self, amount: float = 1, key: Hashable = None) -> None:
+        """Waits until `amount` is free for `key`. The step's timeout does not run meanwhile."""
+        waiting = self._limiter().take(_amount(amount, "The amount taken"), key)
+        if waiting is None:
+            return
+        if (scope := SCOPE.get()) is None:
+            await waiting
+        else:
+            with scope.lend_slot():
+                await waiting
+
+    def refund(self, amount: float, key: Hashable = None) -> None:
+        """Gives back what was taken and not used."""
+        self._tell(Limiter.refund, _amount(amount, "The amount refunded"), key)
+
+    def pause(self, delay: Duration, key: Hashable = None) -> None:
+        """Lets nothing pass for `delay`, as a service asks with Retry-After."""
+        self._tell(Limiter.pause, seconds(delay, "The pause", zero=True), key)
+
+    def _tell(self, change: Callable[[Limiter, float, Hashable], None], number: float, key: Hashable) -> None:
+        limiter = self._limiter()
+        if asyncio._get_running_loop() is limiter.loop:
+            change(limiter, number, key)
+        else:
+            limiter.loop.call_soon_threadsafe(change, limiter, number, key)
+
+    def _limiter(self) -> Limiter:
+        if (scope := SCOPE.get()) is not None:
+            return scope.surroundings.limiter(self, scope.job)
+        if (loop := asyncio._get_running_loop()) is None:
+            raise UsageError("A Limit needs the event loop. In a step with run_in='process', use rate= instead.")
+        if self._outside is None or self._outside.loop is not loop:
+            self._outside = Limiter(self.amount, self.per, loop)
+        return self._outside
+
+
+def _amount(amount: object, what: str) -> float:
+    if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount < math.inf:
+        raise UsageError(f"{what} must be a number that is not negative, not {amount!r}")
+    return amount
+
+
+class Breaker:
+    """After `failures` in a row, calls wait until a probe succeeds. `key(value)` gives one breaker per tenant."""
+
+    def __init__(
+        self, failures: int = 20, reset_after: Duration = 5, key: Callable[[Any], Hashable] | None = None
+    ) -> None:
+        self.failures = positive(failures, "Breaker's failures")
+        self.reset_after = seconds(reset_after, "Breaker's reset_after")
+        if key is not None and not callable(key):
+            raise UsageError(f"Breaker's key must be a function of the value, not {key!r}")
+        self.key = key
+
+
+class StepOptions(TypedDict, total=False):
+    name: str
+    timeout: Duration | None
+    retry: Retry | None
+    on_error: Literal["stop", "dead_letter", "skip"] | None
+    rate: Limit | None
+    concurrency: int | Literal["auto"] | None
+    breaker: Breaker | None
+    run_in: Literal["thread", "process"] | None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A step's options, checked."""
+
+    timeout: float | None = None
+    retry: Retry | None = None
+    on_error: str | None = None
+    rate: Limit | None = None
+    concurrency: int | Literal["auto"] | None = None
+    breaker: Breaker | None = None
+    run_in: str | None = None
+
+    @classmethod
+    def of(cls, step: str, options: Mapping[str, Any]) -> Policy:
+        given = {option: value for option, value in options.items() if option != "name"}
+        known = [option.name for option in fields(cls)]
+        for option, value in given.items():
+            what = f"{option} of step {step}"
+            if option not in known:
+                raise UsageError(f"Step {step} has no option {option}.{nearest(option, ['name', *known])}")
+            if value is None:
+                continue
+            if kind := {"retry": Retry, "rate": Limit, "breaker": Breaker}.get(option):
+                if not isinstance(value, kind):
+                    raise UsageError(f"{what} must be a {kind.__name__}(...), not {value!r}")
+            elif option == "timeout":
+                given[option] = seconds(value, what)
+            elif option == "concurrency":
+                given[option] = value if value == "auto" else positive(value, f"{what}, unless it is 'auto',")
+            else:
+                given[option] = one_of(*(POLICIES if option == "on_error" else ("thread", "process")))(value, what)
+        return cls(**given)
+
+    @property
+    def gated(self) -> bool:
+        return bool(self.rate or self.concurrency or self.breaker)

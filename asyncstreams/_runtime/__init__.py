@@ -1,0 +1,1 @@
+"""A worker: its group membership, its tasks, and their commits."""

@@ -1,0 +1,218 @@
+"""The topics that an app needs: found, checked against what it stored before, and created."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import aclosing
+from random import Random
+
+from asyncstreams._broker.protocol import Broker, Partition, TopicSpec
+from asyncstreams._errors import AsyncStreamsError, BrokerError
+from asyncstreams._formats import manifest, names, progress
+from asyncstreams._formats.manifest import Entry
+from asyncstreams._formats.stamps import is_watermark
+from asyncstreams._plan import Plan
+from asyncstreams._runtime.layout import PARKED, Layout
+from asyncstreams._settings import Settings, topic_name
+
+log = logging.getLogger("asyncstreams")
+
+COMPACTED = {"cleanup.policy": "compact"}
+# Backfills carry old timestamps, so records here are removed after they are committed and never by age.
+KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+_HEADROOM = 16_384  # For the headers that a dead letter or a parked record adds.
+_START_OVER = "or start the app over with `asyncstreams reset`"
+
+
+class Catalog:
+    layout: Layout
+
+    def __init__(self, broker: Broker, plan: Plan, settings: Settings, random: Random) -> None:
+        self.configs: dict[str, dict[str, str]] = {}
+        self.entries: dict[str, Entry] = {}  # The manifest.
+        self._broker = broker
+        self.plan = plan
+        self._settings = settings
+        self._random = random
+        self._group = settings.group
+
+    async def prepare(self, now: int) -> None:
+        layout = self._lay_out(await self._broker.topics())
+        layout.check_sources()
+        existing = layout.counts
+        stored = await read_manifest(self._broker, self._group, existing)
+        specs = await self._specs(layout)
+        counts = {spec.name: spec.partitions for spec in specs} | existing
+        layout.check_partitions(counts)
+        wanted = self._entries(layout, counts, {topic: old for topic, old in stored.items() if topic in existing})
+        await self._refuse_stranding(stored, wanted, existing)
+        self.entries = {topic: old for topic, old in stored.items() if topic in existing} | wanted
+        if self.entries:
+            specs.append(TopicSpec(names.manifest(self._group), 1, COMPACTED))
+        await self.ensure(specs, existing)
+        if self.entries != stored:
+            await self._write_manifest(now)
+        self.layout = self._lay_out(
+            await self._broker.topics() | {spec.name: counts.get(spec.name, 1) for spec in specs}
+        )
+
+    async def refresh(self) -> bool:
+        """Looks for new topics and partitions, and says whether the tasks have changed."""
+        old, found = self.layout, await self._broker.topics()
+        self._lay_out(found).check_sources()
+        # A broker that lags may not know a topic yet. One that is really gone fails when it is written to.
+        counts = {topic: count for topic, count in old.counts.items() if names.is_internal(self._group, topic)} | found
+        layout = self._lay_out(counts)
+        layout.check_partitions(counts)
+        if self._settings.create_topics and self._settings.dead_letter:
+            specs = await self.replay_specs(layout, layout.inputs, counts)
+            await self.ensure([spec for spec in specs if counts.get(spec.name, 0) < spec.partitions], counts, grow=True)
+            layout = self._lay_out(
+                counts | {spec.name: max(spec.partitions, counts.get(spec.name, 0)) for spec in specs}
+            )
+        self.layout = layout
+        return layout.partitions(list(layout.feeds)) != old.partitions(list(old.feeds))
+
+    async def ensure(self, specs: list[TopicSpec], existing: Mapping[str, int], *, grow: bool = False) -> None:
+        """Creates the missing topics, checks the others, and learns the settings of all."""
+        missing = [spec for spec in specs if spec.name not in existing]
+        for spec in missing:
+            topic_name(spec.name, "The name of an internal topic, made from the group's and a step's or a source's,")
+        if missing and not self._settings.create_topics:
+            lines = "".join(f"\n  {_describe(spec)}" for spec in missing)
+            raise BrokerError(f"create_topics is off, and these topics are missing. Create them:{lines}")
+        if missing:
+            await self._broker.create_topics(missing)
+            log.info("Created %s", ", ".join(spec.name for spec in missing))
+        for spec in specs:
+            if grow and existing.get(spec.name, spec.partitions) < spec.partitions:
+                await self._broker.grow_topic(spec.name, spec.partitions)
+        for spec in specs:
+            config = await self.config(spec.name)
+            for setting, value in spec.config.items():
+                if setting != "max.message.bytes" and config.get(setting, value) != value:
+                    raise BrokerError(
+                        f"The internal topic {spec.name} has {setting}={config[setting]}, and would lose records. "
+                        f"Set it to {value}."
+                    )
+
+    async def config(self, topic: str) -> dict[str, str]:
+        if topic not in self.configs:
+            self.configs[topic] = await self._broker.topic_config(topic)
+        return self.configs[topic]
+
+    def sink_spec(self, layout: Layout, topic: str) -> TopicSpec:
+        return TopicSpec(topic, max((layout.counts.get(source, 1) for source in layout.inputs), default=1), {})
+
+    async def replay_specs(self, layout: Layout, topics: list[str], counts: Mapping[str, int]) -> list[TopicSpec]:
+        config = KEPT | await self._roomy(layout, topics)
+        return [TopicSpec(names.replay(self._group, topic), counts[topic], config) for topic in topics]
+
+    def _lay_out(self, counts: Mapping[str, int]) -> Layout:
+        return Layout(self.plan, self._settings, counts)
+
+    async def _roomy(self, layout: Layout, topics: list[str]) -> dict[str, str]:
+        """The setting for a topic that must take any record of `topics`, and some headers."""
+        sources = [topic for topic in topics if topic in layout.counts]
+        sizes = [int((await self.config(topic))["max.message.bytes"]) for topic in sources]
+        return {"max.message.bytes": str(min(max(sizes, default=1 << 20) + _HEADROOM, 2**31 - 1))}
+
+    async def _specs(self, layout: Layout) -> list[TopicSpec]:
+        settings, counts = self._settings, dict(layout.counts)
+        specs = [self.sink_spec(layout, topic) for topic in self.plan.sinks]
+        for stage, units in zip(self.plan.stages, layout.units, strict=True):
+            for unit in units:
+                inputs = [topic for topic in unit if not layout.feeds[topic].replays]
+                known = [counts[topic] for topic in inputs if topic in counts]
+                size = known[0] if known else self.sink_spec(layout, "").partitions
+                for topic in inputs:
+                    if layout.feeds[topic].input.kind == "repartition":
+                        specs.append(TopicSpec(topic, counts.setdefault(topic, size), KEPT))
+                for name, topic in layout.shelves(stage, unit[0]).items():
+                    roomy = await self._roomy(layout, inputs) if name == PARKED else {}
+                    specs.append(TopicSpec(topic, size, COMPACTED | roomy))
+        if any(stage.transactional for stage in self.plan.stages):
+            specs.append(TopicSpec(names.progress(self._group), 1, COMPACTED))
+        if settings.dead_letter:
+            spec = self.sink_spec(layout, settings.dead_letter)
+            specs.append(spec._replace(config=await self._roomy(layout, layout.inputs)))
+            if settings.create_topics:
+                specs += await self.replay_specs(layout, layout.inputs, counts)
+        return list({spec.name: spec for spec in specs}.values())
+
+    def _entries(self, layout: Layout, counts: Mapping[str, int], stored: Mapping[str, Entry]) -> dict[str, Entry]:
+        shapes: dict[str, tuple[str, str]] = {}
+        for stage, units in zip(self.plan.stages, layout.units, strict=True):
+            shapes |= dict.fromkeys(stage.feeds, ("repartition", ""))
+            for unit in units:
+                for name, topic in layout.shelves(stage, unit[0]).items():
+                    inputs = " ".join(each for each in unit if not layout.feeds[each].replays)
+                    shapes[topic] = ("parked", inputs) if name == PARKED else (stage.stores[name].shape, "")
+        entries = {}
+        for topic, (shape, source) in shapes.items():
+            old = stored.get(topic)
+            if old and (old.shape, old.partitions) != (shape, counts[topic]):
+                raise AsyncStreamsError(
+                    f"{topic} holds a {old.shape} in {old.partitions} partitions, and this topology needs a {shape} "
+                    f"in {counts[topic]}. Give the step or store a new name, undo the change, {_START_OVER}."
+                )
+            token = old.token if old else f"{self._random.getrandbits(64):016x}"
+            entries[topic] = Entry(shape, counts[topic], token, source)
+        return entries
+
+    async def _refuse_stranding(
+        self, stored: Mapping[str, Entry], wanted: Mapping[str, Entry], existing: Mapping[str, int]
+    ) -> None:
+        """Raises if records wait in a topic that this topology would no longer read."""
+        for topic, old in stored.items():
+            new = wanted.get(topic)
+            if topic not in existing or (new and set(old.source.split()) <= set(new.source.split())):
+                continue
+            if old.shape == "parked" and (source := old.source.split()[0]) in existing:
+                commits = await self._broker.committed([Partition(source, n) for n in range(old.partitions)])
+                summaries = [progress.decode_summary(commit.metadata) for commit in commits.values()]
+                waiting = sum(summary.parked for summary in summaries if summary)
+            elif old.shape == "repartition":
+                waiting = await self._unread([Partition(topic, number) for number in range(existing[topic])])
+            else:
+                continue
+            if waiting:
+                raise AsyncStreamsError(
+                    f"At least {waiting} records wait in {topic}, and this topology would never read them. "
+                    f"Run the previous one until they are done, {_START_OVER}."
+                )
+
+    async def _unread(self, partitions: list[Partition]) -> int:
+        """Counts some of the records past the group's offsets, leaving out watermarks."""
+        commits = await self._broker.committed(partitions)
+        starts = await self._broker.start_offsets(partitions)
+        ends = await self._broker.end_offsets(partitions, committed=True)
+        for partition in partitions:
+            start = max(starts[partition], commits[partition].offset if partition in commits else 0)
+            async with aclosing(self._broker.read(partition, start, ends[partition])) as batches:
+                async for fetched in batches:
+                    if count := sum(not is_watermark(record) for record in fetched.records):
+                        return count
+        return 0
+
+    async def _write_manifest(self, now: int) -> None:
+        producer = await self._broker.producer()
+        try:
+            record = (manifest.KEY, manifest.encode(self.entries), now, ())
+            await producer.send({Partition(names.manifest(self._group), 0): [record]})
+        finally:
+            await producer.close()
+
+
+async def read_manifest(broker: Broker, group: str, counts: Mapping[str, int]) -> dict[str, Entry]:
+    partition, latest = Partition(names.manifest(group), 0), None
+    if partition.topic in counts:
+        start = (await broker.start_offsets([partition]))[partition]
+        end = (await broker.end_offsets([partition], committed=False))[partition]
+        async for fetched in broker.read(partition, start, end):
+            latest = fetched.records[-1].value if fetched.records else latest
+    return manifest.decode(latest) if latest else {}
+
+
+def _describe(spec: TopicSpec) -> str:
+    settings = "".join(f" --config {setting}={value}" for setting, value in spec.config.items())
+    return f"--topic {spec.name} --partitions {spec.partitions}{settings}"

@@ -1,0 +1,124 @@
+"""A plan laid over the topics that exist: which partitions make up each task."""
+
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from asyncstreams._broker.protocol import Partition
+from asyncstreams._errors import BrokerError
+from asyncstreams._formats import names
+from asyncstreams._plan import Input, Node, Plan, Stage
+from asyncstreams._settings import Settings, nearest
+
+
+class Feed(NamedTuple):
+    """One topic that a stage reads."""
+
+    stage: Stage
+    node: Node
+    input: Input
+    topic: str
+    replays: bool = False  # Whether this stands for the private topic through which `topic`'s dead letters return.
+
+
+class Layout:
+    """A task is known by its partition of the first topic of its unit."""
+
+    def __init__(self, plan: Plan, settings: Settings, counts: Mapping[str, int]) -> None:
+        self.plan = plan
+        self.group = settings.group
+        self.counts = dict(counts)
+        self.feeds: dict[str, Feed] = {}
+        self.units: list[list[list[str]]] = []
+        self._settings = settings
+        taken = {topic for stage in plan.stages for topic in stage.topics}
+        taken |= {topic for node in plan.global_tables if node.input for topic in node.input.topics}
+        taken |= {*plan.sinks, settings.dead_letter or ""}
+        for stage in plan.stages:
+            topics = []
+            for node, entry in stage.entries:
+                matched = [topic for topic in sorted(counts) if topic not in taken and self._matches(entry, topic)]
+                taken.update(matched)
+                topics += entry.topics + matched
+                self.feeds |= {topic: Feed(stage, node, entry, topic) for topic in entry.topics + matched}
+            units = [sorted(topics)] if stage.joint else [[topic] for topic in sorted(topics)]
+            self.units.append([unit + self._replay_topics(unit) for unit in units])
+
+    @property
+    def inputs(self) -> list[str]:
+        return [topic for topic, feed in self.feeds.items() if not feed.replays]
+
+    @property
+    def fingerprint(self) -> str:
+        """What two workers must agree on to share tasks."""
+        stages = [
+            (stage.joint, stage.transactional, stage.topics, [p.pattern for _, e in stage.entries for p in e.patterns])
+            for stage in self.plan.stages
+        ]
+        return f"{self._settings.guarantee} {zlib.crc32(repr(stages).encode()):08x}"
+
+    def units_of(self, stage: Stage) -> list[list[str]]:
+        return self.units[self.plan.stages.index(stage)]
+
+    def partitions(self, topics: list[str]) -> list[Partition]:
+        return [Partition(topic, number) for topic in topics for number in range(self.counts.get(topic, 0))]
+
+    def upstream(self, stage: Stage) -> dict[int, list[Partition]]:
+        """The tasks that write the stage's repartition topics, each with its inputs."""
+        found = {}
+        for writer in self.plan.stages:
+            for unit in self.units_of(writer) if stage in writer.feeds.values() else ():
+                inputs = [topic for topic in unit if not self.feeds[topic].replays]
+                for task in self.partitions(unit[:1]):
+                    found[names.origin(*task)] = [Partition(topic, task.number) for topic in inputs]
+        return found
+
+    def shelves(self, stage: Stage, first_topic: str) -> dict[str, str]:
+        """The changelog topic of each thing that a task of the stage stores."""
+        shelves = {name: names.changelog(self.group, name) for name in stage.stores}
+        if stage.parks:
+            shelves[PARKED] = names.parked(self.group, first_topic)
+        return shelves
+
+    def check_sources(self) -> None:
+        tables = [topic for node in self.plan.global_tables if node.input for topic in node.input.topics]
+        sources = [topic for topic in self.inputs if self.feeds[topic].input.kind != "repartition"]
+        for topic in sources + tables:
+            if topic not in self.counts:
+                raise BrokerError(
+                    f"The source topic {topic!r} does not exist on {self._settings.brokers}, or this client may not "
+                    f"see it. Sources are never created for you.{nearest(topic, self.counts)}"
+                )
+
+    def check_partitions(self, counts: Mapping[str, int]) -> None:
+        """Raises unless each task's inputs and changelogs have the same number of partitions."""
+        for stage, units in zip(self.plan.stages, self.units, strict=True):
+            for unit in units:
+                inputs = {topic: counts[topic] for topic in unit if topic in counts and not self.feeds[topic].replays}
+                stored = [topic for topic in self.shelves(stage, unit[0]).values() if topic in counts]
+                for topic, count in inputs.items():
+                    for changelog in stored:
+                        if counts[changelog] != count:
+                            raise BrokerError(
+                                f"{topic} has {count} partitions, but the state in {changelog} is kept in "
+                                f"{counts[changelog]}, so keys would be parted from their state. Use a topic with "
+                                f"{counts[changelog]} partitions, or start the app over with `asyncstreams reset`."
+                            )
+                if len(set(inputs.values())) > 1:
+                    sizes = " and ".join(f"{topic} has {count}" for topic, count in inputs.items())
+                    raise BrokerError(
+                        f"Topics that are joined or share state must be co-partitioned, but {sizes} partitions. "
+                        "Put key_by on the stream to repartition it, or read the table with global_table."
+                    )
+
+    def _matches(self, entry: Input, topic: str) -> bool:
+        return any(pattern.fullmatch(topic) for pattern in entry.patterns) and not names.is_internal(self.group, topic)
+
+    def _replay_topics(self, unit: list[str]) -> list[str]:
+        found = {names.replay(self.group, topic): topic for topic in unit}
+        found = {replay: topic for replay, topic in found.items() if replay in self.counts}
+        self.feeds |= {replay: self.feeds[topic]._replace(replays=True) for replay, topic in found.items()}
+        return list(found)
+
+
+PARKED = ".parked"  # The name of the shelf of parked records. No store can have it.

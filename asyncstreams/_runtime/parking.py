@@ -1,0 +1,277 @@
+"""`overflow="park"`: lanes that fill the buffer move to per-key queues in state.
+
+Parking a record finishes its offset, in the same transaction that stores it. While a key has a queue, its new
+records join the queue and its timers wait. Records come back a page at a time into room of their own, and stay
+stored until they finish, so one that is still stuck can simply be dropped again to give other keys a turn.
+
+Each stored record falls due, on a clock that never fires, at the earliest event time that it holds back. The least
+of those is the floor under the task's watermark.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from asyncstreams._durations import DAWN, NEVER
+from asyncstreams._formats import Unreadable, rows
+from asyncstreams._formats.rows import PARKED_KEY, PARKED_RECORD, ParkedQueue, ParkedRecord, ordered
+from asyncstreams._runtime.layout import PARKED
+from asyncstreams._runtime.reader import Copy
+from asyncstreams._scheduling.job import Job
+from asyncstreams._state.cache import State
+from asyncstreams._state.keyed import KeyState
+
+if TYPE_CHECKING:
+    from asyncstreams._runtime.task import Task
+
+_PAGE = 500
+_TURN = 1.0  # How long a record that is still stuck keeps its room while other keys wait.
+
+
+class Parking:
+    def __init__(self, task: Task, state: State) -> None:
+        self.count = state.parked
+        self.loaded: dict[int, Job] = {}
+        self._task = task
+        self._state = state
+        self._shelf = state.shelves[PARKED.encode()]
+        self._queue_slot = self._shelf.prefix
+        self._saved_floor = DAWN if self.count else NEVER
+        self._unsaved_floors = [NEVER, NEVER]  # Of the sealed commit, and of the open one.
+        self._cursor = b""
+        self._loaded_size = 0
+        self._stuck_at: tuple[int, float] | None = None
+        self._signal = asyncio.Event()
+        task.background.start(self._keep_loading())
+
+    @property
+    def floor(self) -> int:
+        return min(self._saved_floor, *self._unsaved_floors) if self.count else NEVER
+
+    def wake(self) -> None:
+        self._signal.set()
+
+    def sealed(self) -> None:
+        self._unsaved_floors = [min(self._unsaved_floors), NEVER]
+
+    async def saved(self) -> None:
+        first = await self._state.offload(self._state.disk.dues, PARKED_RECORD, (DAWN, b""), 1) if self.count else []
+        self._saved_floor, self._unsaved_floors[0] = first[0][0] if first else NEVER, NEVER
+        self.wake()
+
+    def can_take(self, job: Job, state: KeyState) -> bool:
+        """False for a record too large to store, which must wait until its key's queue is empty."""
+        return self._queue_slot not in state.rows or self._fits(job)
+
+    def take(self, job: Job, book: dict[int, Job]) -> bool:
+        """Parks a new job if its key has a queue."""
+        if job.state is None or self._queue_slot not in job.state.rows:
+            return False
+        if job.record is not None:  # A tick is dropped. The key is looked at again as its records finish.
+            queue = rows.unpack_queue(job.state.rows[self._queue_slot][0])
+            self._store(job, queue, queue.tail, queue.time)
+            queue.tail, queue.time = queue.tail + 1, job.time
+            self._put_queue(job, queue)
+        return True
+
+    def finished(self, job: Job) -> None:
+        if job.book is self.loaded and job.state is not None and job.key is not None:
+            queue = rows.unpack_queue(job.state.rows[self._queue_slot][0])
+            self._state.write_cold(job.key, self._shelf.slot(ordered(queue.head)), None)
+            queue.head, queue.size = queue.head + 1, queue.size - _size(job)
+            self._put_queue(job, queue)
+            self._loaded_size -= _size(job)
+            self.count -= 1
+        if self.count and job.behind is None:
+            self.wake()
+
+    def make_room(self) -> None:
+        """Parks the longest lanes until half the buffer is free. That helps only if no job is waiting for a slot."""
+        task, now = self._task, self._task.commons.loop.time()
+        if task.ready or not any(reader.inbox for reader in task.readers):
+            self.wake()
+            return
+        if self._stuck_at and self._stuck_at[0] == task.finished and now == self._stuck_at[1]:
+            return
+        self._stuck_at = (task.finished, now)
+        lanes = [(self._first_to_park(lane), lane) for lane in self._lanes(loaded=False)]
+        records, size = task.held // 2, task.held_size // 2
+        for first, lane in sorted(lanes, key=lambda pair: pair[0] - len(pair[1])):
+            if first == len(lane) or (task.held <= records and task.held_size <= size):
+                break
+            self._park(lane, first)
+        task.commons.purge_gates()
+        self.wake()
+
+    def _lanes(self, *, loaded: bool) -> list[list[Job]]:
+        jobs = [job for job in self._task.jobs() if job.state is not None]
+        followers = {job.behind for job in jobs} | {
+            job.behind for job in self._task.commons.leftovers.get(self._task.id, ())
+        }
+        lanes = []
+        for job in jobs:
+            if job not in followers:
+                lane = [job]
+                while lane[-1].behind is not None:
+                    lane.append(lane[-1].behind)
+                if any(each.book is self.loaded for each in lane) == loaded:
+                    lanes.append(lane)
+        return lanes
+
+    def _first_to_park(self, lane: list[Job]) -> int:
+        if lane[0].stalled and lane[0].record is not None and all(map(self._fits, lane)):
+            return 0
+        return max(1, max((at + 1 for at, job in enumerate(lane) if not self._fits(job)), default=0))
+
+    def _park(self, lane: list[Job], first: int) -> None:
+        head, leaving = lane[0], lane[first:]
+        self._drop(lane, first)
+        if head.state is None or head.key is None:
+            return
+        records = [job for job in leaving if job.record is not None]
+        if not records:
+            self._state.note_dues(head.key, head.state)
+            return
+        row = head.state.rows.get(self._queue_slot)
+        queue = rows.unpack_queue(row[0]) if row else ParkedQueue(0, 0, 0, records[-1].time)
+        floor = min(head.time, head.state.due - 1)
+        for job in reversed(records):  # They came before whatever is in the queue.
+            queue.head -= 1
+            self._store(job, queue, queue.head, floor)
+        self._put_queue(head, queue)
+
+    def _drop(self, lane: list[Job], first: int) -> None:
+        """Takes jobs off the end of a lane as if they had never been admitted."""
+        self._task.lanes.cut(lane[0].lane, lane[first - 1] if first else None)
+        for job in lane[first:]:
+            if job.undo and job.state is not None:
+                job.state.roll_back(job.undo, 0)
+            job.dropped, job.behind = True, None
+            self._task.release(job)
+
+    def _fits(self, job: Job) -> bool:
+        return job.record is None or _size(job) + 1024 <= self._shelf.limit
+
+    def _store(self, job: Job, queue: ParkedQueue, place: int, floor: int) -> None:
+        record, key = job.letter or job.record, job.key
+        if record is None or key is None:
+            raise RuntimeError("only a record with a key can be parked")
+        topic = next(
+            r for r in self._task.readers if r.feed.topic == job.partition.topic and r.feed.replays == bool(job.letter)
+        )
+        parked = ParkedRecord(
+            topic.partition.topic,
+            record.offset,
+            record.timestamp,
+            record.value,
+            list(record.headers),
+            job.time,
+            job.stamp,
+        )
+        self._state.write_cold(key, self._shelf.slot(ordered(place)), (rows.pack(parked), PARKED_RECORD, floor))
+        self._unsaved_floors[1] = min(self._unsaved_floors[1], floor)
+        queue.size += _size(job)
+        self.count += 1
+
+    def _put_queue(self, job: Job, queue: ParkedQueue) -> None:
+        if job.state is not None and job.key is not None:
+            row = (rows.pack(queue), PARKED_KEY, 0) if queue.head < queue.tail else None
+            job.state.put(self._shelf, self._queue_slot, row)
+            self._state.commit(job.key, job.state, [(self._shelf, self._queue_slot, None)])
+            if self._state.unsaved > self._state.budget >> 1:
+                self._task.relieve(self._state)
+
+    async def _keep_loading(self) -> None:
+        task = self._task
+        await self.saved()
+        while True:
+            waiting = bool(task.dispatcher.full or (self.count > len(self.loaded) and not self._room()))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(_TURN, task.commons.environment.pace) if waiting else None):
+                    await self._signal.wait()
+            turn_is_over = not self._signal.is_set()
+            self._signal.clear()
+            if turn_is_over:
+                task.dispatcher.schedule()  # Lanes may have stalled since it last looked.
+            if self.count > len(self.loaded) and task.starting:
+                self._drop_stalled()
+                await self._load_round()
+
+    def _room(self) -> int:
+        buffer = self._task.commons.buffer
+        return (
+            max(0, buffer.share_records // 2 + 1 - len(self.loaded)) if self._loaded_size < buffer.share_size / 2 else 0
+        )
+
+    def _drop_stalled(self) -> None:
+        if self._room():
+            return
+        now = self._task.commons.loop.time()
+        for lane in self._lanes(loaded=True):
+            # A lane whose call is taking long keeps only that call.
+            if now >= lane[0].since + _TURN and (first := 0 if lane[0].stalled and lane[0].record else 1) < len(lane):
+                self._loaded_size -= sum(_size(job) for job in lane[first:] if job.book is self.loaded)
+                self._drop(lane, first)
+        self._task.commons.purge_gates()
+
+    async def _load_round(self) -> None:
+        """Goes once around the parked keys from where it left off, or until there is no room."""
+        state, start, wrapped = self._state, self._cursor, False
+        while room := self._room():
+            most = min(room, 200)
+            keys = [key for _, key in await state.offload(state.disk.dues, PARKED_KEY, (0, self._cursor), most)]
+            await self._load([key for key in keys if key not in self._task.lanes.tails])
+            self._cursor = keys[-1] + b"\0" if len(keys) == most else b""
+            if not self._cursor and not wrapped and start:
+                wrapped = True
+            elif not self._cursor or (wrapped and self._cursor > start):
+                return
+
+    async def _load(self, keys: list[bytes]) -> None:
+        task, state = self._task, self._state
+        if not keys:
+            return
+        await state.load(keys)
+        pages: dict[bytes, range] = {}
+        for key in keys:
+            if row := state.keys[key].rows.get(self._queue_slot):
+                queue = rows.unpack_queue(row[0])
+                length = queue.tail - queue.head
+                by_size = task.commons.buffer.share_size * length // (4 * len(keys) * max(1, queue.size))
+                pages[key] = range(
+                    queue.head, queue.head + max(1, min(length, _PAGE, self._room() // (2 * len(keys)), by_size))
+                )
+        slots = {key: [(key, self._shelf.slot(ordered(place))) for place in page] for key, page in pages.items()}
+        found = await state.read_cold([place for places in slots.values() for place in places])
+        for key, places in slots.items():
+            if key not in state.keys:  # It was evicted meanwhile.
+                self.wake()
+            elif key not in task.lanes.tails:
+                for place in places:
+                    self._bring_back(key, found.get(place))
+        task.commons.slots.wake()
+
+    def _bring_back(self, key: bytes, row: rows.Row | None) -> None:
+        task = self._task
+        if row is None:
+            raise Unreadable(f"A parked record of {task.id} is missing from {self._shelf.topic}.")
+        parked = rows.unpack_parked(row[0])
+        reader = next(reader for reader in task.readers if reader.partition.topic == parked.topic)
+        job = reader.open(Copy(parked.offset, key, parked.value, parked.timestamp, parked.headers))
+        if not isinstance(job, Job):
+            raise Unreadable(f"A parked record of {task.id} is damaged.")
+        job.state, job.time, job.stamp, job.leads = self._state.keys[key], parked.time, parked.stamp, False
+        job.book, job.entry, job.size, job.since = self.loaded, task.next_tick(), -1, task.commons.loop.time()
+        self.loaded[job.entry] = job
+        self._loaded_size += _size(job)
+        if task.lanes.join(job):
+            task.start(job)
+
+
+def _size(job: Job) -> int:
+    if (record := job.letter or job.record) is None:
+        return 0
+    headers = sum(len(name.encode()) + len(value or b"") + 8 for name, value in record.headers)
+    return len(record.key or b"") + len(record.value or b"") + headers

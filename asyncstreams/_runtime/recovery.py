@@ -1,0 +1,104 @@
+"""Where a task takes up its partitions: the group's commits, judged against what the logs hold now."""
+
+import logging
+import zlib
+from collections.abc import Callable
+
+from asyncstreams._broker.protocol import Broker, Committed, Partition
+from asyncstreams._errors import BrokerError
+from asyncstreams._formats import Unreadable, names, progress
+from asyncstreams._formats.progress import Progress, Spill
+from asyncstreams._runtime.commons import Commons
+from asyncstreams._runtime.layout import Feed
+from asyncstreams._runtime.task import Start
+from asyncstreams._settings import Settings
+
+log = logging.getLogger("asyncstreams")
+
+
+async def recover(
+    commons: Commons, feeds: dict[Partition, Feed], is_new: Callable[[Partition], bool]
+) -> tuple[list[Start], dict[Partition, Committed]]:
+    broker, settings, partitions = commons.broker, commons.settings, list(feeds)
+    commits = await broker.committed(partitions)
+    firsts = await broker.start_offsets(partitions)
+    ends = await broker.end_offsets(partitions, committed=settings.isolation_level == "read_committed")
+    tops = await broker.end_offsets(partitions, committed=False)
+    starts = []
+    for partition, feed in feeds.items():
+        first, end, commit = firsts[partition], ends[partition], commits.get(partition)
+        internal = feed.replays or feed.input.kind == "repartition"
+        if commit is None:
+            whole = internal or feed.input.kind == "table" or is_new(partition)
+            found = Progress(first if whole else _reset(settings, partition, first, end, "has no committed offset"))
+        elif commit.offset > tops[partition]:
+            problem = f"ends at {tops[partition]}, before the committed offset {commit.offset}"
+            _reset(settings, partition, first, end, problem)
+            log.warning("%s %s. It must have been made again, so it is read from its start.", partition, problem)
+            found = Progress(first)
+        else:
+            found = await _read(broker, settings.group, partition, commit, tops[partition], feed.stage.transactional)
+            if found.offset < first:
+                skip_to(found, after_loss(settings, partition, found.offset, first, end))
+        starts.append(Start(partition, feed, found, end))
+    return starts, commits
+
+
+def after_loss(settings: Settings, partition: Partition, offset: int, first: int, end: int) -> int:
+    """Where to go on when records were deleted before they were read."""
+    problem = f"lost offsets {offset} to {first - 1} to retention or deletion before they were handled"
+    position = _reset(settings, partition, first, end, problem)
+    log.warning("%s %s. Going on from %d.", partition, problem, position)
+    return position
+
+
+def skip_to(found: Progress, offset: int) -> None:
+    found.gaps = [(max(start, offset), end) for start, end in found.gaps if end > offset]
+    found.position = max(found.position, offset)
+
+
+def _reset(settings: Settings, partition: Partition, first: int, end: int, problem: str) -> int:
+    if settings.offset_reset == "error":
+        raise BrokerError(
+            f"{partition} {problem}, and offset_reset is error. Set the group's offset, or offset_reset to earliest."
+        )
+    return first if settings.offset_reset == "earliest" else end
+
+
+async def _read(
+    broker: Broker, group: str, partition: Partition, commit: Committed, top: int, transactional: bool
+) -> Progress:
+    try:
+        summary = progress.decode_summary(commit.metadata)
+        if summary is None:
+            problem = "was written by another program" if commit.metadata else None
+        elif summary.offset != commit.offset:
+            problem = f"is for offset {summary.offset}, and the offset has been reset"
+        elif summary.position > top:
+            problem = "reaches past the end of the log"
+        elif isinstance(summary.detail, bytes):
+            return progress.decode(summary, summary.detail)
+        else:
+            return progress.decode(summary, await _read_spill(broker, group, partition, summary.detail))
+    except Unreadable as error:
+        if transactional:
+            raise Unreadable(
+                f"{partition}: {error} Going on could repeat records. To accept that, reset the group's offset for "
+                f"this partition to {commit.offset}."
+            ) from None
+        problem = f"cannot be read. {error}".removesuffix(".")
+    if problem:
+        log.warning("The commit metadata of %s %s. Going on from offset %d alone.", partition, problem, commit.offset)
+    return Progress(commit.offset)
+
+
+async def _read_spill(broker: Broker, group: str, partition: Partition, spill: Spill) -> bytes:
+    """The commit says where its own records are, so other tasks' open transactions need not be waited for."""
+    store, prefix, chunks = Partition(names.progress(group), 0), progress.spill_key(*partition, ""), []
+    held = store.topic in await broker.topics()
+    if held and (await broker.end_offsets([store], committed=False))[store] >= spill.end:
+        async for fetched in broker.read(store, spill.start, spill.end, committed=False):
+            chunks += [record.value or b"" for record in fetched.records if (record.key or b"").startswith(prefix)]
+    if zlib.crc32(detail := b"".join(chunks)) != spill.checksum:
+        raise Unreadable(f"Its progress is missing from {store.topic}.")
+    return detail

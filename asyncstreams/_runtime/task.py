@@ -1,0 +1,331 @@
+"""A task: one stage on one partition number, for as long as this worker's claim to it holds.
+
+`admit` and `finish` are the two ends of a job's life. Both are synchronous, so a cut, which is too, sees each
+record either with all of its effects in the open commit or with none. A task that loses its claim is closed and
+never opened again, so a late result has nowhere to go.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from asyncstreams._broker.protocol import Consumer, Fetched, Partition
+from asyncstreams._codecs import Pending
+from asyncstreams._durations import NEVER
+from asyncstreams._formats import names
+from asyncstreams._formats.progress import Progress
+from asyncstreams._formats.rows import EVENT, WALL
+from asyncstreams._operators.stateful import Due
+from asyncstreams._runtime.background import Background
+from asyncstreams._runtime.commons import Commons
+from asyncstreams._runtime.dispatcher import Dispatcher
+from asyncstreams._runtime.failures import give_up
+from asyncstreams._runtime.layout import Feed
+from asyncstreams._runtime.outbox import Cadence, Outbox
+from asyncstreams._runtime.parking import Parking
+from asyncstreams._runtime.placement import Placement
+from asyncstreams._runtime.reader import Reader
+from asyncstreams._runtime.timeline import Timeline
+from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator, advance
+from asyncstreams._scheduling.lanes import Lanes
+from asyncstreams._state.cache import State
+from asyncstreams._state.keyed import KeyState, split
+
+_MOST_TIMERS_INLINE = 64
+
+
+class Start(NamedTuple):
+    """Where a task takes up one of its partitions."""
+
+    partition: Partition
+    feed: Feed
+    progress: Progress
+    end: int
+
+
+class Task:
+    def __init__(
+        self,
+        commons: Commons,
+        consumer: Consumer,
+        starts: list[Start],
+        state: State | None,
+        committer: tuple[Outbox, Cadence],
+        abort: Callable[[BaseException], None],
+    ) -> None:
+        self.commons = commons
+        self.consumer = consumer
+        self.id = starts[0].partition
+        self.group, self.number, self.origin = commons.settings.group, self.id.number, names.origin(*self.id)
+        self.stage = starts[0].feed.stage
+        self.program = program = commons.programs[self.stage]
+        self.state = state
+        self.outbox, self.cadence = committer
+        self.background = Background(abort)
+        self.readers: list[Reader] = [
+            Reader(self, partition, feed, program.source(feed.node, feed.input, feed.topic), progress, end)
+            for partition, feed, progress, end in starts
+        ]
+        self.lanes = Lanes()
+        self.ready: deque[Job] = deque()
+        self.ticks: dict[int, Job] = {}  # Timers that are firing, and the empty jobs that bring them.
+        self.held = self.held_size = 0  # Unfinished jobs.
+        self.finished = 0
+        self.blocker: Job | None = None  # A job that nothing may overtake.
+        self.ran_out = NEVER
+        self.dirty = self.closed = self.draining = False
+        self.holds: set[str] = set()  # Why jobs may neither start nor finish for now.
+        self.starting = self._finishing = True
+        self._aside: list[Job] = []
+        self._tick = 0
+        self._slots, self._buffer, self._tracer = commons.slots, commons.buffer, commons.tracer
+        self.dispatcher = Dispatcher(self)
+        self.parking = Parking(self, state) if state and self.stage.parks else None
+        self.placement = Placement(self) if any(node.kind == "join" for node in self.stage.nodes) else None
+        self.timeline = Timeline(self) if self.stage.timed else None
+        self._timers = self.timeline if program.has_timers else None
+        if state:
+            state.in_use = lambda: {job.key for job in self.jobs()}
+        leftovers = commons.leftovers.get(self.id, {})
+        for job in leftovers:
+            job.behind, leftovers[job] = None, self._after_leftover
+            self.lanes.join(job)
+
+    @property
+    def parked(self) -> int:
+        return self.parking.count if self.parking else 0
+
+    def jobs(self) -> list[Job]:
+        books = [reader.tracker.unfinished for reader in self.readers]
+        books += [self.ticks, self.parking.loaded] if self.parking else [self.ticks]
+        return [job for book in books for job in book.values()]
+
+    def receive(self, reader: Reader, fetched: Fetched) -> None:
+        reader.receive(fetched, self.consumer)
+        if self.timeline and fetched.records:
+            self.timeline.heard_from(reader)
+        self.dispatcher.schedule()
+
+    def admit(self, job: Job, eager: bool, book: dict[int, Job], entry: int) -> bool:
+        """Runs the job as far as it goes without waiting. If it is then unfinished, lists it in `book` and says so."""
+        if self.parking and self.parking.take(job, book):
+            return False
+        if self._tracer:
+            self._tracer.begin(job)
+        head, wait = job, job.operator
+        if job.lane in self.lanes.tails:
+            wait = SUSPENDED
+        elif job.state is not None and (job.state.due <= job.time or job.wall):
+            head, wait = self._run_timers(job, job.state)
+            if wait is None:
+                return False
+        elif eager:
+            if (wait := advance(job)) is None:
+                self._apply(job)
+                return False
+            if self.program.keeps_order and (wait is SUSPENDED or job.call is None) and not getattr(wait, "awaits", 0):
+                self.blocker = job
+        job.book, job.entry, job.since = book, entry, self._slots.loop.time()
+        book[entry] = job
+        record = job.record
+        job.size = size = len(record.value or b"") + len(job.key or b"") if record else 0
+        if job.item.headers:
+            job.size = size = size + sum(len(name) + len(value or b"") for name, value in job.item.headers)
+        self.held += 1
+        self.held_size += size
+        self._buffer.records += 1
+        self._buffer.size += size
+        self.lanes.join(job)
+        if wait is not SUSPENDED:
+            self._slots.offer(self.ready, head)
+        return True
+
+    def finish(self, job: Job) -> None:
+        if not self._finishing or job.dropped:
+            self._finish_later(job)
+            return
+        self._apply(job)
+        self.release(job)
+        if self.parking:
+            self.parking.finished(job)
+        if (following := self.lanes.leave(job)) is not None:
+            self.start(following)
+        if self.dispatcher.full:
+            self.dispatcher.schedule()
+        if not self.dirty:
+            self.touch()
+
+    def release(self, job: Job) -> None:
+        """Takes the job out of the buffer."""
+        if job.book is not None:
+            del job.book[job.entry]
+        if job is self.blocker:
+            self.blocker = None
+        if (size := job.size) >= 0:
+            self.held -= 1
+            self.held_size -= size
+            self._buffer.records -= 1
+            self._buffer.size -= size
+
+    def start(self, job: Job) -> None:
+        """Makes the first job of a lane ready, or before it the key's first timer that is due."""
+        if job.state is not None and (job.state.due <= job.time or job.wall):
+            job = self._listed(self._timer_before(job, job.state))
+        self._slots.offer(self.ready, job)
+
+    def next_tick(self) -> int:
+        self._tick += 1
+        return self._tick
+
+    def touch(self) -> None:
+        if not self.dirty:
+            self.dirty = True
+            self.cadence.changed()
+
+    def cut(self) -> dict[Partition, Progress]:
+        """The progress that the effects in the outbox and the open commit amount to."""
+        self.dirty = False
+        cuts = {reader.partition: reader.tracker.cut(reader.next_offset) for reader in self.readers}
+        cuts[self.id].parked = self.parked
+        if self.timeline:
+            self.timeline.announce()
+            for reader in self.readers:
+                self.timeline.save(reader, cuts[reader.partition])
+        return cuts
+
+    def hold(self, reason: str, on: bool) -> None:
+        """Stops jobs from starting or finishing, or lets them again. Calls in progress go on."""
+        (self.holds.add if on else self.holds.discard)(reason)
+        self._finishing = not (self.holds or self.closed)
+        self.starting = self._finishing and not self.draining
+        if self._finishing:
+            aside, self._aside = self._aside, []
+            for job in aside:
+                self._slots.offer(self.ready, job)
+            self.dispatcher.schedule()
+
+    def drain(self) -> None:
+        """Lets running calls finish, and starts no more."""
+        self.draining, self.starting = True, False
+
+    def set_aside(self, job: Job) -> bool:
+        """Keeps a ready job that may not start. Returns False for one that may go on after all."""
+        if self._finishing and (job.underway or job.operator is None):
+            return False
+        if not self.closed:
+            self._aside.append(job)
+        return True
+
+    def wait_for(self, job: Job, pending: Pending) -> None:
+        async def wait() -> None:
+            await pending.wait()
+            self._slots.resume(job)
+
+        if not self.closed:
+            self.background.start(wait())
+
+    def give_up(self, job: Job, operator: Operator, error: BaseException, attempts: int) -> Operator | None:
+        return give_up(self.commons, job, operator, error, attempts)
+
+    def abandon_calls(self) -> None:
+        """Cancels the calls in progress. Their keys stay taken until they have ended."""
+        self.hold("abandoned", True)
+        for _, job in self._slots.running():
+            if job.task is self:
+                job.dropped = True
+                self.commons.leftovers.setdefault(self.id, {})[job] = None
+        self._slots.interrupt_dead()
+
+    def close(self) -> None:
+        self.closed = True
+        leftovers = self.commons.leftovers.get(self.id, {})
+        leftovers.update(dict.fromkeys(leftovers))
+        self.abandon_calls()
+        self.background.cancel()
+        self.commons.purge_gates()
+        self._buffer.records -= self.held
+        self._buffer.size -= self.held_size
+        for job in self.jobs():
+            job.behind = None  # A long chain would be freed recursively.
+            if job.call is not None:
+                getattr(job.call, "close", tuple)()
+        if self.timeline:
+            self.timeline.close()
+
+    def _apply(self, job: Job) -> None:
+        """Moves a finished job's effects into the open commit."""
+        self.finished += 1
+        if self._tracer:
+            self._tracer.end(job)
+        if outputs := job.outputs:
+            outbox = self.outbox
+            queues = outbox.queues
+            for partition, record in outputs:
+                queues[partition].append(record)
+            outbox.size = size = outbox.size + job.weight
+            if size > outbox.mark:
+                outbox.alert()
+        if (found := job.state) is not None and (state := self.state) and (key := job.key) is not None:
+            if job.undo:
+                state.commit(key, found, job.undo)
+                if state.unsaved > state.budget >> 1:
+                    self.relieve(state)
+            if timers := self._timers:
+                state.note_dues(key, found)
+                if found.due <= timers.clock.time or found.wall_due != NEVER:
+                    self.dispatcher.schedule()
+
+    def relieve(self, state: State) -> None:
+        """Commits early when unsaved state fills the cache, and waits if that is not enough."""
+        self.cadence.hurry()
+        if state.unsaved > state.budget:
+            self.hold("state", True)
+
+    def _finish_later(self, job: Job) -> None:
+        if not job.dead:
+            self._aside.append(job)
+            return
+        leftovers = self.commons.leftovers.get(self.id, {})
+        if tell_successor := leftovers.pop(job, None):
+            tell_successor(job)
+
+    def _after_leftover(self, job: Job) -> None:
+        if (following := self.lanes.leave(job)) is not None:
+            self.start(following)
+            self._slots.wake()
+        if self.parking:
+            self.parking.wake()
+
+    def _run_timers(self, job: Job, state: KeyState) -> tuple[Job, Operator | None]:
+        """Runs the key's due timers and then the job, until one of them must wait. Returns that one, and on what."""
+        scope = self.commons.turns.scope
+        for _ in range(_MOST_TIMERS_INLINE):
+            scope.job = head = self._timer_before(job, state)
+            if (wait := advance(head)) is not None:
+                return self._listed(head), wait
+            self._apply(head)
+            if head is job:
+                return job, None
+        return self._listed(self._timer_before(job, state)), self.readers[0].source
+
+    def _timer_before(self, job: Job, state: KeyState) -> Job:
+        """A job for the key's first row that is due before `job`, or else `job` itself."""
+        slot = state.next_due(EVENT, job.time) or (state.next_due(WALL, job.wall) if job.wall else None)
+        if slot is None or self.state is None or job.key is None:
+            return job
+        shelf, row = self.state.shelves[split(slot)[0]], state.rows[slot]
+        state.put(shelf, slot, None)
+        time = row[2] - 1 if row[1] == EVENT else job.time  # The last moment before it fell due.
+        item = Item(Due(slot, row), job.key, shelf.key_codec, row[2], ())
+        timer = Job(self, self.id, None, job.key, shelf.on_due, item, [], job.lane, state, time, time)
+        timer.undo, timer.behind, timer.size = [(shelf, slot, row)], job, -1
+        if shelf.on_due:
+            timer.seed = names.row_id(shelf.topic, self.number, job.key, slot, row[0])
+        return timer
+
+    def _listed(self, head: Job) -> Job:
+        """Lists a timer's job that outlasts the dispatcher's turn. It takes no room of its own in the buffer."""
+        if head.size < 0 and head.book is None:
+            head.book, head.entry, head.since = self.ticks, self.next_tick(), self._slots.loop.time()
+            self.ticks[head.entry] = head
+        return head

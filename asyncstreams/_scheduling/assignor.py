@@ -1,0 +1,68 @@
+"""The leader's side of a rebalance: sticky, balanced within each stage, and always whole tasks."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from asyncstreams._broker.protocol import Partition, Share
+from asyncstreams._formats import membership
+from asyncstreams._formats.membership import Offer, Terms
+
+
+def assign(members: Mapping[str, bytes], counts: Mapping[str, int]) -> dict[str, Share]:
+    """Gives every task to one of the members whose plan matches the newest member's. The rest stand by."""
+    offers = {name: offer for name in sorted(members) if (offer := membership.decode_offer(members[name]))}
+    newest = max(offers.values(), key=lambda offer: offer.started, default=None)
+    offers = {name: offer for name, offer in offers.items() if newest and offer.fingerprint == newest.fingerprint}
+    owners = _place(offers, counts)
+
+    partitions: dict[str, list[Partition]] = {name: [] for name in members}
+    units = {name: {unit[0]: unit for stage in offer.units for unit in stage} for name, offer in offers.items()}
+    index = {name: at for at, name in enumerate(offers)}
+    table: dict[str, list[int]] = {}
+    for task, name in sorted(owners.items()):
+        topics = [topic for topic in units[name][task.topic] if task.number < counts.get(topic, 0)]
+        partitions[name] += [Partition(topic, task.number) for topic in topics]
+        table.setdefault(task.topic, []).append(index[name])
+    workers = [offer.advertise for offer in offers.values()]
+    terms = {
+        standby: membership.encode(Terms(membership.VERSION, standby, dict(counts), table, workers))
+        for standby in (False, True)
+    }
+    return {name: Share(partitions[name], terms[name not in offers]) for name in members}
+
+
+def _place(offers: Mapping[str, Offer], counts: Mapping[str, int]) -> dict[Partition, str]:
+    previous = {
+        Partition(*task): name
+        for name, offer in sorted(offers.items(), key=lambda pair: pair[1].generation)
+        for task in offer.owned
+    }
+    owners: dict[Partition, str] = {}
+    total: Counter[str] = Counter()
+    for stage in range(max((len(offer.units) for offer in offers.values()), default=0)):
+        able: dict[str, list[str]] = {}  # With patterns, members can know different topics for a while.
+        for name, offer in offers.items():
+            for unit in offer.units[stage]:
+                able.setdefault(unit[0], []).append(name)
+        tasks = [Partition(topic, number) for topic in sorted(able) for number in range(counts.get(topic, 0))]
+        quota, spare = divmod(len(tasks), len(offers))
+        load: Counter[str] = Counter()
+        for task in tasks:
+            keeper = previous.get(task)
+            if keeper in able[task.topic] and keeper is not None and load[keeper] < quota:
+                owners[task] = keeper
+                load[keeper] += 1
+        for task in tasks:  # The odd tasks stay too, unless that would pile those of all stages on one member.
+            keeper = previous.get(task)
+            if task not in owners and spare and keeper is not None and keeper in able[task.topic]:
+                lightest = min(total[name] for name in offers)
+                if load[keeper] == quota and total[keeper] <= lightest + 1:
+                    owners[task] = keeper
+                    load[keeper] += 1
+                    spare -= 1
+        for task in tasks:
+            if task not in owners:
+                owners[task] = min(able[task.topic], key=lambda name: (load[name], total[name]))
+                load[owners[task]] += 1
+        total += load
+    return owners

@@ -1,0 +1,185 @@
+"""What stands between a job and its call: the step's breaker, permits and rate.
+
+A runner asks the gate while it holds a slot, and gets the permit and the token with it or nothing at all. A
+refused job waits here holding nothing. It is invited back when it could pass, and then asks again.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Hashable
+from enum import Enum
+
+from asyncstreams._scheduling.adaptive import AdaptiveLimit
+from asyncstreams._scheduling.job import Job
+from asyncstreams._scheduling.limits import Limiter
+
+_MOST_CLOSED_CIRCUITS = 10_000
+
+
+class Outcome(Enum):
+    SUCCESS = "the service answered"
+    FAILURE = "it failed or timed out"
+    THROTTLED = "it asked for a pause"
+    UNKNOWN = "the call was abandoned"
+
+
+class Circuit:
+    """One tenant's run of failures."""
+
+    __slots__ = ("failures", "may_probe", "probe", "timer", "waiting")
+
+    def __init__(self) -> None:
+        self.failures = 0
+        self.may_probe = False
+        self.probe: Job | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self.waiting: deque[Job] = deque()
+
+
+class Circuits:
+    """One worker's state of a `Breaker`. A healthy tenant has no entry."""
+
+    def __init__(
+        self, failures: int, reset_after: float, loop: asyncio.AbstractEventLoop, resume: Callable[[Job], None]
+    ) -> None:
+        self.open: dict[Hashable, Circuit] = {}
+        self._failing: dict[Hashable, Circuit] = {}
+        self._threshold = failures
+        self._reset_after = reset_after
+        self._loop = loop
+        self._resume = resume
+
+    def record(self, tenant: Hashable, job: Job, outcome: Outcome) -> bool:
+        """Takes note of a call's end, and says whether it ended under an open breaker."""
+        if (circuit := self.open.get(tenant)) is None:
+            if outcome is Outcome.FAILURE:
+                self._count_failure(tenant)
+            elif outcome is Outcome.SUCCESS and self._failing:
+                self._failing.pop(tenant, None)
+            return False
+        if circuit.probe is job:
+            circuit.probe = None
+            if outcome is Outcome.SUCCESS:
+                del self.open[tenant]
+                for waiter in circuit.waiting:
+                    self._resume(waiter)
+            else:
+                self._rest(circuit)
+        return True
+
+    def purge(self) -> None:
+        for circuit in self.open.values():
+            circuit.waiting = deque(job for job in circuit.waiting if not job.dead)
+            if circuit.may_probe:  # The job that was invited to probe may be among the dead.
+                self._invite_probe(circuit)
+
+    def close(self) -> None:
+        for circuit in self.open.values():
+            if circuit.timer:
+                circuit.timer.cancel()
+
+    def _count_failure(self, tenant: Hashable) -> None:
+        circuit = self._failing.pop(tenant, None) or Circuit()
+        circuit.failures += 1
+        if circuit.failures >= self._threshold:
+            self.open[tenant] = circuit
+            self._rest(circuit)
+            return
+        self._failing[tenant] = circuit
+        if len(self._failing) > _MOST_CLOSED_CIRCUITS:
+            del self._failing[next(iter(self._failing))]
+
+    def _rest(self, circuit: Circuit) -> None:
+        circuit.timer = self._loop.call_later(self._reset_after, self._invite_probe, circuit)
+
+    def _invite_probe(self, circuit: Circuit) -> None:
+        circuit.may_probe = True
+        if circuit.waiting:
+            self._resume(circuit.waiting.popleft())
+
+
+class Gate:
+    def __init__(
+        self,
+        permits: int | AdaptiveLimit | None,
+        limiter: Limiter | None,
+        circuits: Circuits | None,
+        loop: asyncio.AbstractEventLoop,
+        resume: Callable[[Job], None],
+    ) -> None:
+        self.adaptive = permits if isinstance(permits, AdaptiveLimit) else None
+        self.permits = permits.limit if isinstance(permits, AdaptiveLimit) else permits or 1 << 62
+        self.limiter = limiter
+        self.circuits = circuits
+        self.running = 0
+        self.waiting: deque[Job] = deque()
+        self._invited: dict[Job, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._loop = loop
+        self._resume = resume
+        if limiter:
+            limiter.watchers.append(self._invite)
+
+    def enter(self, job: Job, tenant: Hashable) -> bool:
+        invited = self._invited.pop(job, False) is None
+        circuit = self.circuits.open.get(tenant) if self.circuits else None
+        if circuit and not circuit.may_probe:
+            job.stalled = tenant is not None and job.attempt == 1
+            circuit.waiting.append(job)
+        elif not invited and (self.waiting or self._room() <= len(self._invited)):
+            self.waiting.append(job)
+        elif invited and self._room() < 1:
+            self.waiting.appendleft(job)
+        else:
+            self.running += 1
+            if self.limiter:
+                self.limiter.take(1, None)
+            if circuit:
+                circuit.may_probe, circuit.probe = False, job
+            if self.waiting:
+                self._invite()
+            return True
+        self._invite()
+        return False
+
+    def leave(self, job: Job, tenant: Hashable, outcome: Outcome, started: float) -> bool:
+        """Returns the permit, and says whether the call ended under an open breaker."""
+        if self.adaptive and outcome is not Outcome.UNKNOWN:
+            self.adaptive.saturated |= self.running + len(self._invited) >= self.permits
+            self.adaptive.observe(started, self._loop.time(), outcome is Outcome.SUCCESS)
+            self.permits = self.adaptive.limit
+        self.running -= 1
+        excused = self.circuits is not None and self.circuits.record(tenant, job, outcome)
+        if self.waiting:
+            self._invite()
+        return excused
+
+    def purge(self) -> None:
+        """Forgets jobs that will never come back."""
+        self.waiting = deque(job for job in self.waiting if not job.dead)
+        self._invited = {job: None for job in self._invited if not job.dead}
+        if self.circuits:
+            self.circuits.purge()
+        self._invite()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self.circuits:
+            self.circuits.close()
+
+    def _room(self) -> int:
+        free = self.permits - self.running
+        return min(free, int(self.limiter.available())) if self.limiter else free
+
+    def _invite(self) -> None:
+        for _ in range(min(len(self.waiting), self._room() - len(self._invited))):
+            job = self.waiting.popleft()
+            self._invited[job] = None
+            self._resume(job)
+        if self.limiter and self.waiting and not (self._invited or self._timer) and self.running < self.permits:
+            self._timer = self._loop.call_later(max(0.001, self.limiter.delay()), self._refilled)
+
+    def _refilled(self) -> None:
+        self._timer = None
+        self._invite()

@@ -1,0 +1,69 @@
+"""A task's event time.
+
+From sources it is the greatest timestamp so far. Behind a repartition it is the least watermark of the upstream
+tasks, leaving out those that are idle, and their greatest when all are.
+
+A task's word that it is idle is not enough: it may have crashed since, or records may have reached it a moment
+later, and they would all turn late. So an idle watermark says how far its task had read, and it counts only if
+the end offsets of that task's inputs, looked up after the news in hand arrived, are no further.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from asyncstreams._durations import DAWN, NEVER
+from asyncstreams._formats.stamps import BEHIND, BUSY, IDLE
+
+_UNHEARD = (DAWN, BEHIND, 0)
+
+
+class StreamTime:
+    def __init__(self, time: int, high: int, marks: Mapping[int, tuple[int, int, int]]) -> None:
+        self.time = time
+        self.high = high  # The greatest timestamp from a source.
+        self.marks = dict(marks)  # For each upstream task: its watermark, its state and how far it had read.
+        self.any_idle = any(state == IDLE for _, state, _ in marks.values())
+        self.upstream = IDLE  # The least state of any upstream task.
+        self._ends: dict[int, int] = {}
+        self._laggard: int | None = None
+
+    def expect(self, origins: Iterable[int]) -> None:
+        """Sets the upstream tasks. Time stands still until each has been heard."""
+        self.marks = {origin: self.marks.get(origin, _UNHEARD) for origin in origins}
+        self.vouch(dict.fromkeys(self.marks, NEVER))
+
+    def vouch(self, ends: dict[int, int]) -> None:
+        """Takes the summed end offsets of each upstream task's inputs."""
+        self._ends = ends
+        self._settle()
+
+    def observe(self, timestamp: int) -> int:
+        """Takes the timestamp of a record from a source, and returns the record's stamp."""
+        if timestamp > self.high:
+            self.high = timestamp
+        if self.high > self.time:
+            if self.upstream != IDLE:
+                return self.high
+            self.time = self.high
+        return self.time
+
+    def hear(self, origin: int, watermark: int, state: int | None = None, read: int = 0) -> None:
+        """Takes a watermark. One with no `state` came on a record."""
+        if (known := self.marks.get(origin)) is None:
+            return
+        self.marks[origin] = (max(known[0], watermark), min(known[1], BUSY) if state is None else state, read)
+        if state is not None or known[1] == IDLE or origin == self._laggard:
+            self._settle()
+
+    def _settle(self) -> None:
+        least, greatest = NEVER, self.high
+        self.upstream, self.any_idle, self._laggard = IDLE, False, None
+        for origin, (watermark, state, read) in self.marks.items():
+            greatest = max(greatest, watermark)
+            if state == IDLE:
+                self.any_idle = True
+                if read >= self._ends.get(origin, NEVER):
+                    continue
+            self.upstream = min(self.upstream, BEHIND if state == IDLE else state)
+            if self._laggard is None or watermark < least:
+                least, self._laggard = watermark, origin
+        self.time = max(self.time, greatest if self.upstream == IDLE else least)

@@ -1,0 +1,140 @@
+"""All the state of one key, in memory.
+
+Only the job at the head of the key's lane touches it, so a job changes rows in place and keeps what they held
+before. Reads and range scans then need no overlay, and a failed job puts the old rows back.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from heapq import heapify, heappop, heappush, heapreplace
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from asyncstreams._durations import NEVER
+from asyncstreams._formats.rows import EVENT, WALL, Row
+
+# Rough sizes in memory, for the cache's budget.
+KEY_COST = 400
+ROW_COST = 130
+COLD = b"\xff"
+
+
+class Shelf:
+    """One store's rows. A row's slot is the store's prefix and the row's sub, so a key's slots sort by store."""
+
+    def __init__(self, name: str, topic: str, rank: int, *, cold: bool = False) -> None:
+        self.name = name
+        self.topic = topic
+        self.rank = rank  # Rows that fall due together are handled in this order.
+        self.prefix = name.encode() + b"\0"
+        self.cold = cold  # Whether rows with a sub stay on disk, and are not loaded with their key.
+        self.limit = 0  # The most bytes of key, sub and value that the changelog takes.
+        self.on_due: Any = None  # The operator that is given a row when it falls due. Without one it just goes.
+        self.key_codec: Any = None
+
+    def slot(self, sub: bytes) -> bytes:
+        return COLD + self.prefix + sub if self.cold and sub else self.prefix + sub
+
+
+def split(slot: bytes) -> tuple[bytes, bytes]:
+    """The store's name and the sub."""
+    name, _, sub = slot.removeprefix(COLD).partition(b"\0")
+    return name, sub
+
+
+Undo: TypeAlias = list[tuple[Shelf, bytes, Row | None]]
+_Dues: TypeAlias = list[tuple[int, int, bytes]]
+
+
+class KeyState(Struct, eq=False, gc=False):
+    rows: dict[bytes, Row]
+    size: int = KEY_COST
+    counted: int = 0  # `size` as the cache last saw it.
+    version: int = 0  # The commit that holds its last write.
+    due: int = NEVER  # No row falls due on the event clock before this.
+    wall_due: int = NEVER
+    # Heaps of (due, rank, slot). An entry may be early or orphaned, so that moving a row's time on costs nothing.
+    dues: _Dues | None = None
+    wall_dues: _Dues | None = None
+    order: list[bytes] | None = None  # The sorted slots, once something has scanned them.
+
+    def put(self, shelf: Shelf, slot: bytes, row: Row | None) -> Row | None:
+        """Sets or deletes a row, and returns what it replaced."""
+        rows = self.rows
+        old = rows.get(slot)
+        if row is None:
+            if old is not None:
+                del rows[slot]
+                self.size -= ROW_COST + len(slot) + len(old[0])
+                if self.order is not None:
+                    del self.order[bisect_left(self.order, slot)]
+            return old
+        rows[slot] = row
+        if old is None:
+            self.size += ROW_COST + len(slot) + len(row[0])
+            if self.order is not None:
+                insort(self.order, slot)
+        else:
+            self.size += len(row[0]) - len(old[0])
+        if row[1] and (old is None or row[2] < old[2] or row[1] != old[1]):
+            self._schedule(row[1], (row[2], shelf.rank, slot))
+        return old
+
+    def between(self, low: bytes, high: bytes) -> list[bytes]:
+        """The slots from `low` up to but not including `high`, in order."""
+        order = self._sorted()
+        return order[bisect_left(order, low) : bisect_left(order, high)]
+
+    def before(self, slot: bytes) -> bytes | None:
+        order = self._sorted()
+        at = bisect_left(order, slot)
+        return order[at - 1] if at else None
+
+    def after(self, slot: bytes) -> bytes | None:
+        order = self._sorted()
+        at = bisect_right(order, slot)
+        return order[at] if at < len(order) else None
+
+    def next_due(self, clock: int, time: int) -> bytes | None:
+        """The slot of the first row that is due by `time`, if any."""
+        dues = (self.dues if clock == EVENT else self.wall_dues) or []
+        found = None
+        while dues and dues[0][0] <= time and found is None:
+            due, rank, slot = dues[0]
+            row = self.rows.get(slot)
+            if row is None or row[1] != clock or row[2] < due:
+                heappop(dues)
+            elif row[2] > due:
+                heapreplace(dues, (row[2], rank, slot))
+            else:
+                found = slot
+        if clock == EVENT:
+            self.due = dues[0][0] if dues else NEVER
+        else:
+            self.wall_due = dues[0][0] if dues else NEVER
+        return found
+
+    def roll_back(self, undo: Undo, keep: int) -> None:
+        while len(undo) > keep:
+            self.put(*undo.pop())
+
+    def _sorted(self) -> list[bytes]:
+        if self.order is None:
+            self.order = sorted(self.rows)
+        return self.order
+
+    def _schedule(self, clock: int, entry: tuple[int, int, bytes]) -> None:
+        if clock == EVENT:
+            dues = self.dues = self.dues or []
+            self.due = min(self.due, entry[0])
+        elif clock == WALL:
+            dues = self.wall_dues = self.wall_dues or []
+            self.wall_due = min(self.wall_due, entry[0])
+        else:
+            return
+        heappush(dues, entry)
+        if len(dues) > 2 * len(self.rows) + 8:
+            rows = self.rows
+            live = {slot: rank for _, rank, slot in dues if slot in rows and rows[slot][1] == clock}
+            dues[:] = [(rows[slot][2], rank, slot) for slot, rank in live.items()]
+            heapify(dues)

@@ -1,0 +1,60 @@
+"""A global table: every key of a topic, on disk behind a bounded cache."""
+
+import asyncio
+
+from asyncstreams._codecs import Pending
+from asyncstreams._formats.rows import NO_CLOCK
+from asyncstreams._state.cache import Offload
+from asyncstreams._state.disk import Disk
+
+_ENTRY_COST = 200
+
+
+class WholeTable:
+    def __init__(self, topic: str, disk: Disk, offload: Offload, budget: int) -> None:
+        self.topic = topic
+        self.disk = disk
+        self._offload = offload
+        self._budget = budget
+        self._values: dict[bytes, bytes | None] = {}
+        self._size = 0
+        self._complete = True
+        self._wanted: dict[bytes, None] = {}
+        self._reading = asyncio.Lock()
+
+    def get(self, key: bytes) -> bytes | None:
+        """Raises `Pending` if the key must be read from disk first."""
+        if self._complete or key in self._values:
+            return self._values.get(key)
+        self._wanted[key] = None
+        raise Pending(self._read_wanted)
+
+    async def read(self, key: bytes) -> bytes | None:
+        return next((row[0] for _, _, row in await self._offload(self.disk.load, [key])), None)
+
+    async def update(self, values: dict[bytes, bytes | None]) -> None:
+        rows = {(key, b""): None if value is None else (value, NO_CLOCK, 0) for key, value in values.items()}
+        async with self._reading:
+            await self._offload(self.disk.write, rows, {})
+            self._remember({key: value for key, value in values.items() if self._complete or key in self._values})
+
+    async def _read_wanted(self) -> None:
+        async with self._reading:
+            if wanted := list(self._wanted):
+                found = await self._offload(self.disk.load, wanted)
+                self._remember(dict.fromkeys(wanted) | {key: row[0] for key, _, row in found})
+                for key in wanted:
+                    del self._wanted[key]
+
+    def _remember(self, values: dict[bytes, bytes | None]) -> None:
+        if self._size > self._budget:
+            self._complete = False
+            self._values = dict(list(self._values.items())[len(self._values) // 2 + 1 :])
+            self._size = sum(_cost(key, value) for key, value in self._values.items())
+        for key, value in values.items():
+            self._size += _cost(key, value) - (_cost(key, self._values[key]) if key in self._values else 0)
+            self._values[key] = value
+
+
+def _cost(key: bytes, value: bytes | None) -> int:
+    return _ENTRY_COST + len(key) + len(value or b"")
