@@ -89,7 +89,7 @@ class Trial:
         self._stop()
         appended, faults = self._verify()
         appended = appended[: bisect_right(appended, ended)]
-        if len(appended) > 0.9 * self.feed.records and not faults["repeated"]:
+        if len(appended) - faults["repeated"] > 0.9 * self.feed.records:
             raise RanDry
         span = measured_span(appended[bisect_right(appended, began) :], self.workers.batch_starts())
         return self._speed(span) | faults | {"backlog": self.feed.records}

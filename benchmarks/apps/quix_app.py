@@ -66,7 +66,11 @@ app = Application(
     commit_every=job.BATCH,
     consumer_poll_timeout=0.01 if job.LIVE else 1,
     loglevel="WARNING",
-    consumer_extra_config={"session.timeout.ms": job.SESSION_MS, "fetch.queue.backoff.ms": 10},
+    consumer_extra_config={
+        "session.timeout.ms": job.SESSION_MS,
+        "fetch.queue.backoff.ms": 10,
+        "fetch.wait.max.ms": 100,
+    },
     producer_extra_config={"linger.ms": 5, "enable.idempotence": True},
 )
 frame = app.dataframe(app.topic(job.SOURCE, value_deserializer="bytes"))
