@@ -1,0 +1,4 @@
+from asyncstreams._cli import main
+
+if __name__ == "__main__":
+    main()
