@@ -85,7 +85,7 @@ def test_a_broken_promise_is_named(checker, changes, message):
 
 def test_a_replay_after_a_crash_keeps_key_order():
     calls = [Call("a1", 0, 1), Call("a2", 1, None), Call("a1", 2, 3, process=1)]
-    replace(FAITHFUL, calls=calls, outputs=[A1, A2, A1, A2]).check(KeyOrder(), NoLoss())
+    replace(FAITHFUL, calls=calls, outputs=[B1, A1, A2, A1, A2]).check(KeyOrder(), NoLoss())
 
 
 def test_an_uncommitted_record_is_not_lost_yet():
