@@ -63,7 +63,9 @@ class App:
 class Launch:
     """A worker in an asyncio task of its own, so that its resources open and close in one."""
 
-    def __init__(self, plan: Plan, settings: Settings, environment: Environment | None = None) -> None:
+    def __init__(
+        self, plan: Plan, settings: Settings, environment: Environment | None = None, *, observed: bool = True
+    ) -> None:
         self.worker = Worker(plan, settings, environment or Environment(KafkaBroker))
         self.app = App(self.worker)
         self.task = asyncio.create_task(self._run(), name="asyncstreams worker")
