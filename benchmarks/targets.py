@@ -96,7 +96,7 @@ TARGETS = (
     ),
     Target("Restore: time against Quix Streams", "restore_s", _on("restore"), _on("restore", "quix"), high=1),
     Target(
-        "Memory: the most on any workload above",
+        "Memory: the most on any workload of the first table",
         "memory_mb",
         tuple((workload, OURS) for workload in HEADLINE),
         high=150,

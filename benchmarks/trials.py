@@ -54,7 +54,7 @@ class Trial:
     def __init__(self, case: Case, broker: Broker, feed: Feed, environment: Path, seconds: float, profile: bool):
         self.case, self.broker, self.feed, self.environment, self.profile = case, broker, feed, environment, profile
         self.workload, self.contender = WORKLOADS[case.workload], CONTENDERS[case.contender]
-        self.seconds = seconds * self.workload.stretch
+        self.seconds = seconds * self.workload.stretch * self.contender.stretch
         self.partitions = feed.shape.partitions
         self.group = broker.new_name()
         self.sink = f"{self.group}-out"

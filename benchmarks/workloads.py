@@ -29,6 +29,7 @@ class Contender:
     option: str = ""
     workers: int = 1
     scraped: bool = False
+    stretch: float = 1  # Multiplies the length of a run.
     batches: Mapping[str, int] = field(default_factory=dict)  # By workload, and "" for the rest.
 
     def batch(self, workload: str) -> int:
@@ -89,7 +90,7 @@ CONTENDERS = {
     "asyncstreams-threads": replace(_ours, label="200 threads", option="threads"),
     "asyncstreams-two": replace(_ours, label="two workers", workers=2),
     "asyncstreams-limited": replace(_ours, label="two workers, one limit", workers=2, option=str(APP_LIMIT)),
-    "asyncstreams-auto": replace(_ours, label='concurrency="auto"', option="auto"),
+    "asyncstreams-auto": replace(_ours, label='concurrency="auto"', option="auto", stretch=3),
     **{f"asyncstreams-{n}": replace(_ours, label=f"concurrency={n}", option=str(n)) for n in (50, 100, 150)},
 }
 FIXED_CONCURRENCIES = ("asyncstreams-50", "asyncstreams-100", "asyncstreams-150")
