@@ -2,7 +2,8 @@
 
 import asyncio
 import tempfile
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack
 from datetime import datetime
 from random import Random
@@ -28,7 +29,6 @@ from asyncstreams._virtual_time import VirtualClock
 
 K = TypeVar("K", default=str)
 V = TypeVar("V", default=Any)
-_STR: Any = str
 _ANY: Any = Any
 
 
@@ -57,6 +57,7 @@ class Harness:
         self._cluster = MemoryCluster()
         self._stack = ExitStack()
         self._failed = False
+        self._paused = 0.0
 
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
@@ -69,7 +70,7 @@ class Harness:
             self._plan, self._settings = self._topology._compile(fixed | self._given, {})
             self._clock = stack.enter_context(VirtualClock(loop)) if self._virtual else None
             start, began = wall() if self._start is None else self._start, loop.time()
-            self._wall: Callable[[], int] = lambda: start + round((loop.time() - began) * 1000)
+            self._wall: Callable[[], int] = lambda: start + round((loop.time() - began - self._paused) * 1000)
             entries = [entry for stage in self._plan.stages for _, entry in stage.entries]
             for entry in entries + [node.input for node in self._plan.global_tables if node.input]:
                 for topic in entry.topics if entry.kind != "repartition" else ():
@@ -81,6 +82,8 @@ class Harness:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._stack:
             try:
+                if kind is None and not self._failed and self._clock:
+                    await self._clock.idle()
                 await self._stop()
             except Exception:
                 if kind is None and not self._failed:
@@ -140,7 +143,13 @@ class Harness:
                 raise
         await self._launch_worker()
 
-    def read(self, topic: str, value: TypeForm[V] = _ANY, *, key: TypeForm[K] = _STR) -> list[Record[K, V]]:
+    def read(
+        self,
+        topic: str,
+        value: TypeForm[V] = _ANY,
+        *,
+        key: TypeForm[K] = str,  # type: ignore[assignment]
+    ) -> list[Record[K, V]]:
         """Every committed record of a topic, in the order written. A null key or value is None."""
         key_codec, value_codec = codec_for(key, topic, is_key=True), codec_for(value, topic)
         try:
@@ -200,16 +209,22 @@ class Harness:
         )
         self._launch = Launch(self._plan, self._settings, self._environment)
         self._launch.worker.patient = self._failed = False
-        await self._launch.started()
+        await self._patiently(self._launch.started())
         await self._settle()
 
     async def _stop(self) -> None:
-        stopping = asyncio.ensure_future(self._launch.stop())
-        while self._clock and not stopping.done():  # Nothing in a shutdown should wait for time, but a resource may.
+        await self._patiently(self._launch.stop())
+
+    async def _patiently(self, work: Coroutine[Any, Any, None]) -> None:
+        """Starting and stopping take no time, unless a resource waits. Then the clock runs, but not the app's."""
+        running = asyncio.ensure_future(work)
+        while self._clock and not running.done():
             await self._clock.idle()
-            if not stopping.done():
-                await self._clock.advance(0.1)
-        await stopping
+            if not running.done():
+                await asyncio.to_thread(time.sleep, 0.005)
+                await self._clock.advance(0.05)
+                self._paused += 0.05
+        await running
 
     async def _rest(self) -> None:
         """Waits until nothing can go on by itself, and raises what has stopped the app."""

@@ -26,7 +26,6 @@ from asyncstreams._settings import Settings, one_of, topic_name
 
 K = TypeVar("K", default=str)
 V = TypeVar("V", default=Any)
-_STR: Any = str
 _ANY: Any = Any
 
 
@@ -45,7 +44,7 @@ class Topology:
     def source(
         self,
         *topics: str | re.Pattern[str],
-        key: TypeForm[K] = _STR,
+        key: TypeForm[K] = str,  # type: ignore[assignment]
         value: TypeForm[V] = _ANY,
         order: Literal["key", "partition", "none"] = "key",
         timestamp: Callable[[V], datetime | float] | None = None,
@@ -67,7 +66,7 @@ class Topology:
         self,
         topic: str,
         *,
-        key: TypeForm[K] = _STR,
+        key: TypeForm[K] = str,  # type: ignore[assignment]
         value: TypeForm[V] = _ANY,
         timestamp: Callable[[V], datetime | float] | None = None,
         name: str | None = None,
@@ -78,7 +77,13 @@ class Topology:
         changes = source.keeping("table", name or _plain(topic), "table", partial(TopicTable, entry=entry), entry.value)
         return Table(changes._replace(value=value), changes)
 
-    def global_table(self, topic: str, *, key: TypeForm[K] = _STR, value: TypeForm[V] = _ANY) -> GlobalTable[K, V]:
+    def global_table(
+        self,
+        topic: str,
+        *,
+        key: TypeForm[K] = str,  # type: ignore[assignment]
+        value: TypeForm[V] = _ANY,
+    ) -> GlobalTable[K, V]:
         """The latest value of each key of `topic`, whole on every worker. It is loaded before any record is handled."""
         place = self._read(Input("global_table", [topic], key, value))
         place.node.kind = "global_table"

@@ -69,6 +69,11 @@ class Process(Step):
         job.context = context = LiveContext(self, job, item)
         return self.function(subject, snapshot(context, self.stores) if self._remote else context)
 
+    def recover(self, job: Job, error: BaseException, began: float | None = None) -> Operator | None:
+        if isinstance(job.context, LiveContext):
+            job.context.open, job.context = False, None
+        return super().recover(job, error, began)
+
     def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:
         context: LiveContext = job.context
         if self._remote:

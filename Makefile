@@ -1,0 +1,42 @@
+# Each target makes the virtual environment that it needs. Choose the interpreter with `make PYTHON=python3.13 ...`.
+PYTHON ?= python3
+DEMO := .venv-demo
+DEV := .venv
+
+.PHONY: demo test lint bench chaos simulate kafka-streams kafka-3.9
+
+demo: $(DEMO)/.installed
+	@DEMO_COMMAND
+
+test: lint
+	$(DEV)/bin/pytest -q -n 3
+
+lint: $(DEV)/.installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+# The rest take longer than CI allows. ARGS passes options on; each takes --help.
+bench: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks $(ARGS)
+
+chaos: $(DEV)/.installed
+	$(DEV)/bin/python -m tests.chaos $(ARGS)
+
+simulate: $(DEV)/.installed
+	$(DEV)/bin/python -m tests.simulation $(ARGS)
+
+kafka-streams: $(DEV)/.installed
+	$(DEV)/bin/python -m tests.kafka_streams $(ARGS)
+
+kafka-3.9: $(DEV)/.installed
+	KAFKA_VERSION=3.9.2 $(DEV)/bin/pytest -q -n 3 -m kafka $(ARGS)
+
+$(DEMO)/.installed: EXTRAS :=
+$(DEV)/.installed: EXTRAS := [dev]
+%/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	@touch $@

@@ -1,0 +1,74 @@
+"""Checked by mypy and never run: types must flow from a source to every sink."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, assert_type
+
+from asyncstreams import App, Context, Record, Store, Stream, Topology, Tumbling, Windowed, resource
+
+
+@dataclass
+class Order:
+    amount: float
+
+
+spent = Store("spent", float)
+
+
+@resource
+async def client() -> AsyncIterator[bytes]:
+    yield b""
+
+
+async def amount(order: Order) -> float:
+    return order.amount
+
+
+async def parts(order: Order) -> AsyncIterator[int]:
+    yield 1
+
+
+async def price(orders: list[Order]) -> list[float | Exception]:
+    return []
+
+
+async def save(orders: list[Order]) -> None:
+    pass
+
+
+async def watch(record: Record[str, Order], ctx: Context[str]) -> None:
+    assert_type(ctx.state(spent).get(0.0), float)
+    assert_type(ctx.state(spent).get(), float | None)
+    assert_type(client.get(), bytes)
+    ctx.emit(5)  # type: ignore[arg-type]
+
+
+def add(total: float, order: Order) -> float:
+    return total + order.amount
+
+
+topology = Topology("typed")
+orders = topology.source("orders", value=Order)
+names = topology.table("names", value=str)
+spend = orders.window(Tumbling(60)).aggregate(float, add, name="spend")
+
+assert_type(topology.source("any"), Stream[str, Any])
+assert_type(topology.source("nulls", key=int, value=Order | None), Stream[int, Order | None])
+assert_type(orders.map(amount, timeout=5), Stream[str, float])
+assert_type(orders.map(lambda order: str(order.amount)), Stream[str, str])
+assert_type(orders.flat_map(parts), Stream[str, int])
+assert_type(orders.map_batch(price), Stream[str, float])
+assert_type(orders.map_batch(save), Stream[str, Order])
+assert_type(orders.records(), Stream[str, Record[str, Order]])
+assert_type(orders.process(watch, stores=[spent]), Stream[str, str])
+assert_type(orders.key_by(amount, name="amount"), Stream[float, Order])
+assert_type(orders.count(name="n").changes(), Stream[str, int])
+assert_type(spend.final(), Stream[str, Windowed[float]])
+assert_type(orders.left_join(names), Stream[str, tuple[Order, str | None]])
+orders.map(amount).map(amount)  # type: ignore[arg-type]
+orders.map(amount, timout=5)  # type: ignore[call-overload]
+
+
+async def serve(app: App) -> None:
+    assert_type(await app.get(spent, "k"), float | None)
+    assert_type(await app.get(spend, "k"), list[Windowed[float]])
