@@ -32,5 +32,5 @@ def decode(data: bytes) -> dict[str, Entry]:
     try:
         check_version(msgspec.json.decode(data, type=_Versioned).version, VERSION, "The manifest")
         return msgspec.json.decode(data, type=Manifest).topics
-    except msgspec.DecodeError as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise Unreadable(f"The manifest is damaged: {error}") from None

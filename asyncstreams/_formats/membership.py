@@ -1,5 +1,8 @@
 """What workers tell each other in a rebalance. Releases meet here during a rolling deploy."""
 
+import zlib
+from contextlib import suppress
+
 import msgspec
 
 VERSION = 1
@@ -16,6 +19,11 @@ class Offer(msgspec.Struct):
     generation: int
     advertise: str | None
 
+    @property
+    def gist(self) -> str:
+        """Kafka hands a static member that restarts its old terms. They still hold only if this is unchanged."""
+        return f"{zlib.crc32(encode([self.fingerprint, self.units, self.advertise])):08x}"
+
 
 class Terms(msgspec.Struct):
     """From the leader to each member."""
@@ -25,20 +33,23 @@ class Terms(msgspec.Struct):
     counts: dict[str, int]
     owners: dict[str, list[int]]  # For each task's topic, the index in `workers` of each partition's owner.
     workers: list[str | None]  # What each advertises.
+    answers: str = ""  # The `gist` of the offer that these terms were made for.
 
 
 encode = msgspec.json.Encoder().encode
 
 
 def decode_offer(data: bytes) -> Offer | None:
+    """None for a member that this release cannot work with. It is told to stand by."""
     try:
-        return msgspec.json.decode(data, type=Offer)
-    except msgspec.DecodeError:
+        offer = msgspec.json.decode(data, type=Offer)
+    except (ValueError, msgspec.DecodeError):
         return None
+    return offer if offer.version == VERSION else None
 
 
 def decode_terms(data: bytes) -> Terms:
-    try:
-        return msgspec.json.decode(data, type=Terms)
-    except msgspec.DecodeError:
-        return Terms(VERSION, standby=True, counts={}, owners={}, workers=[])
+    with suppress(ValueError, msgspec.DecodeError):
+        if (terms := msgspec.json.decode(data, type=Terms)).version == VERSION:
+            return terms
+    return Terms(VERSION, standby=True, counts={}, owners={}, workers=[])

@@ -105,7 +105,9 @@ def encode_within(progress: Progress, limit: int) -> str:
         if not progress.gaps:
             return ""
         keep = min(len(progress.gaps) - 1, int(len(progress.gaps) * 0.95 * limit / len(text)))
-        progress = replace(progress, gaps=progress.gaps[:keep], position=progress.gaps[keep][0])
+        position = progress.gaps[keep][0]
+        stamps = {offset: stamp for offset, stamp in progress.stamps.items() if offset < position}
+        progress = replace(progress, position=position, gaps=progress.gaps[:keep], stamps=stamps)
     return text
 
 
@@ -127,19 +129,24 @@ def decode_summary(metadata: str) -> Summary | None:
 
 def decode(summary: Summary, detail: bytes) -> Progress:
     progress = Progress(summary.position, parked=summary.parked, timers_due=summary.timers_due)
-    if not detail:
-        return progress
     try:
-        found = msgspec.msgpack.decode(zlib.decompressobj(-15).decompress(detail, _MOST_BYTES), type=_Detail)
-    except (zlib.error, msgspec.DecodeError) as error:
+        if detail:
+            _add_detail(progress, detail)
+        if (progress.offset, progress.unfinished) != (summary.offset, summary.unfinished):
+            raise ValueError("its gaps do not match its summary")
+    except (ValueError, zlib.error, msgspec.DecodeError) as error:
         raise Unreadable(f"The stored progress is damaged ({error}).") from None
+    return progress
+
+
+def _add_detail(progress: Progress, detail: bytes) -> None:
+    found = msgspec.msgpack.decode(zlib.decompressobj(-15).decompress(detail, _MOST_BYTES), type=_Detail)
     edges = list(accumulate(found.edges))
     stamps = zip(accumulate(found.times), accumulate(found.stamps), strict=True)
     progress.gaps = list(zip(edges[::2], edges[1::2], strict=True))
     progress.stamps = dict(zip(accumulate(found.offsets), stamps, strict=True))
     progress.time, progress.high = found.time, found.high
     progress.upstream = {origin: (watermark, state, read) for origin, watermark, state, read in found.upstream}
-    return progress
 
 
 def spill_key(topic: str, partition: int, chunk: int | str) -> bytes:

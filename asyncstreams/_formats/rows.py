@@ -5,11 +5,14 @@ clock, which is all there is to timers, window ends and expiry.
 """
 
 import struct
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 import msgspec
 
 from asyncstreams._formats import Unreadable, check_version
+
+T = TypeVar("T")
 
 VERSION = 1
 
@@ -38,6 +41,8 @@ def decode_key(data: bytes | None) -> tuple[bytes, bytes]:
         return data[3:], b""
     version, size = _KEY.unpack_from(data)
     check_version(version, VERSION, "A changelog key")
+    if len(data) < 3 + size:
+        raise Unreadable("A changelog key is cut short.")
     return data[3 + size :], data[3 : 3 + size]
 
 
@@ -53,6 +58,8 @@ def decode_row(data: bytes) -> Row:
     if len(data) < _TIMED.size:
         raise Unreadable("A changelog value is cut short.")
     _, clock, due = _TIMED.unpack_from(data)
+    if clock > PARKED_RECORD:
+        raise Unreadable(f"A changelog value is damaged: there is no clock {clock}.")
     return data[_TIMED.size :], clock, due
 
 
@@ -100,8 +107,20 @@ class ParkedRecord(msgspec.Struct, array_like=True):
     stamp: int
 
 
+def _unpacker(kind: type[T], what: str) -> Callable[[bytes], T]:
+    decode = msgspec.msgpack.Decoder(kind).decode
+
+    def unpack(data: bytes) -> T:
+        try:
+            return decode(data)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise Unreadable(f"A stored {what} is damaged ({error}).") from None
+
+    return unpack
+
+
 pack = msgspec.msgpack.Encoder().encode
-unpack_timer = msgspec.msgpack.Decoder(TimerRow).decode
-unpack_join = msgspec.msgpack.Decoder(JoinRow).decode
-unpack_queue = msgspec.msgpack.Decoder(ParkedQueue).decode
-unpack_parked = msgspec.msgpack.Decoder(ParkedRecord).decode
+unpack_timer = _unpacker(TimerRow, "timer")
+unpack_join = _unpacker(JoinRow, "record of a join")
+unpack_queue = _unpacker(ParkedQueue, "queue of parked records")
+unpack_parked = _unpacker(ParkedRecord, "parked record")

@@ -1,0 +1,144 @@
+"""One value of each stored format, with the functions that write and read it."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asyncstreams import DeadLetter, Record
+from asyncstreams._formats import letters, manifest, membership, names, progress, rows, stamps
+from asyncstreams._formats.progress import Progress, Spill
+from asyncstreams._runtime.reader import Copy
+
+GOLDEN = Path(__file__).with_name("golden")
+NOON = 1_767_268_800_000
+ID = bytes(range(16))
+
+
+class Sample(NamedTuple):
+    value: Any
+    write: Callable[[Any], bytes]
+    read: Callable[[bytes], Any]
+
+
+def shown(data):
+    """Bytes as text that a diff can be read in."""
+    return None if data is None else data.decode("latin-1")
+
+
+def raw(text):
+    return None if text is None else text.encode("latin-1")
+
+
+def load(name):
+    return json.loads((GOLDEN / name).read_text())
+
+
+def write_progress(value):
+    return progress.encode(value, progress.encode_detail(value)).encode()
+
+
+def read_progress(data):
+    summary = progress.decode_summary(data.decode())
+    return progress.decode(summary, summary.detail)
+
+
+def write_letter(value):
+    return json.dumps([(name, shown(data)) for name, data in letters.encode_headers(*value)]).encode()
+
+
+def read_letter(data):
+    return letters.decode(Copy(0, b"k", b"v", 0, [(name, raw(text)) for name, text in json.loads(data)]))
+
+
+def row_key(key, sub):
+    return Sample((key, sub), lambda value: rows.encode_key(*value), rows.decode_key)
+
+
+LETTER = DeadLetter(
+    Record(b"k", b"v", [("trace", b"\xff"), ("empty", None)], NOON, "orders", 3, 42, ID.hex()),
+    step="score",
+    error="ValueError: é",
+    attempts=5,
+    id=ID.hex(),
+)
+OFFER = membership.Offer(1, "exactly_once 0a1b2c3d", NOON, [[["a", "b"]], [["c"]]], [("a", 0)], 7, "http://w1:8080")
+
+SAMPLES = {
+    "progress with nothing unfinished": Sample(Progress(3_000_000_000), write_progress, read_progress),
+    "progress with every field": Sample(
+        Progress(
+            position=120,
+            gaps=[(100, 102), (110, 111)],
+            stamps={100: (NOON, NOON), 110: (NOON + 5, NOON + 9)},
+            time=NOON + 20,
+            high=NOON + 30,
+            upstream={2**64 - 1: (NOON, stamps.IDLE, 77)},
+            parked=4,
+            timers_due=True,
+        ),
+        write_progress,
+        read_progress,
+    ),
+    "progress that has spilled": Sample(
+        Spill(8, 10, 0xDEADBEEF),
+        lambda spill: progress.encode(Progress(120, [(100, 102)]), spill).encode(),
+        lambda data: progress.decode_summary(data.decode()).detail,
+    ),
+    "changelog key": row_key(b"alice", b""),
+    "changelog key that is empty": row_key(b"", b""),
+    "changelog key with a sub": row_key(b"alice", rows.ordered(NOON) + rows.ordered(-1)),
+    "row": Sample((b"12", rows.NO_CLOCK, 0), rows.encode_row, rows.decode_row),
+    "row due in event time": Sample((b"12", rows.EVENT, NOON), rows.encode_row, rows.decode_row),
+    "row due by the wall clock": Sample((b"", rows.WALL, NOON), rows.encode_row, rows.decode_row),
+    "timer": Sample(rows.TimerRow(NOON + 900, NOON, ID), rows.pack, rows.unpack_timer),
+    "record of a join": Sample(rows.JoinRow(b"{}", [("trace", None)], True), rows.pack, rows.unpack_join),
+    "parked queue": Sample(rows.ParkedQueue(-3, 2, 500, NOON), rows.pack, rows.unpack_queue),
+    "parked record": Sample(
+        rows.ParkedRecord("hooks", 42, NOON, None, [("trace", b"1")], NOON + 1, NOON + 2), rows.pack, rows.unpack_parked
+    ),
+    "stamp": Sample(
+        (stamps.LEADS | stamps.REPLAYED, NOON, 2**64 - 2, ID),
+        lambda value: stamps.encode_stamp(*value),
+        stamps.decode_stamp,
+    ),
+    "watermark": Sample(stamps.Watermark(9, NOON, stamps.BUSY, 77), stamps.encode_watermark, stamps.decode_watermark),
+    "dead letter": Sample(("shop", LETTER), write_letter, read_letter),
+    "manifest": Sample(
+        {
+            "shop.n.changelog": manifest.Entry("store", 12, "00ff00ff00ff00ff"),
+            "shop.hooks.parked": manifest.Entry("parked", 2, "0123456789abcdef", "hooks"),
+        },
+        manifest.encode,
+        manifest.decode,
+    ),
+    "offer": Sample(OFFER, membership.encode, membership.decode_offer),
+    "terms": Sample(
+        membership.Terms(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
+        membership.encode,
+        membership.decode_terms,
+    ),
+}
+
+
+def derived_names():
+    """What is worked out again at each start, and so must come out the same."""
+    return {
+        "changelog": names.changelog("shop", "n"),
+        "repartition": names.repartition("shop", "by-city"),
+        "parked": names.parked("shop", "hooks"),
+        "replay": names.replay("shop", "orders"),
+        "replayed": names.replayed("shop"),
+        "manifest": names.manifest("shop"),
+        "progress": names.progress("shop"),
+        "transactional id": names.transactional_id("shop", "orders", 3),
+        "transactional id of a replay": names.replay_transactional_id("shop"),
+        "key of the manifest": shown(manifest.KEY),
+        "key of spilled progress": shown(progress.spill_key("orders", 3, 0)),
+        "key of a replayed mark": shown(letters.replayed_key("dead", 1, Copy(42, None, None, NOON, ()))),
+        "headers": [stamps.STAMP, stamps.WATERMARK],
+        "origin": names.origin("orders", 3),
+        "record id": names.record_id("shop", "orders", 3, 42).hex(),
+        "child id": names.child_id(ID, b"/split:2").hex(),
+        "row id": names.row_id("shop.n.changelog", 3, b"alice", b"n\0", b"12").hex(),
+    }
