@@ -6,7 +6,7 @@ DEV := .venv
 .PHONY: demo test lint bench chaos simulate kafka-streams kafka-3.9
 
 demo: $(DEMO)/.installed
-	@DEMO_COMMAND
+	$(DEMO)/bin/asyncstreams run docs/examples/demo.py:topology --input docs/examples/tickets.jsonl --key customer
 
 test: lint
 	$(DEV)/bin/pytest -q -n 3

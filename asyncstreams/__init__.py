@@ -1,17 +1,7 @@
 """Stream processing for Kafka on asyncio: thousands of calls in flight per partition, in key order."""
 
-from asyncstreams._app import App
-from asyncstreams._broker.kafka import Clients
-from asyncstreams._context import Context
-from asyncstreams._errors import AsyncStreamsError, BrokerError, NotLocal, RecordError, Reject, RetryAfter, UsageError
-from asyncstreams._graph.stream import Stream
-from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream, WindowedTable
-from asyncstreams._graph.topology import Topology
-from asyncstreams._policies import Breaker, Limit, Retry
-from asyncstreams._record import DeadLetter, Record, Timer, Windowed
-from asyncstreams._resource import Resource, resource
-from asyncstreams._store import Store
-from asyncstreams._windows import Hopping, Session, Sliding, Tumbling
+import importlib as _importlib
+import typing as _typing
 
 __all__ = [
     "App",
@@ -45,3 +35,59 @@ __all__ = [
     "WindowedTable",
     "resource",
 ]
+
+if _typing.TYPE_CHECKING:
+    from asyncstreams._app import App
+    from asyncstreams._broker.kafka import Clients
+    from asyncstreams._context import Context
+    from asyncstreams._errors import (
+        AsyncStreamsError,
+        BrokerError,
+        NotLocal,
+        RecordError,
+        Reject,
+        RetryAfter,
+        UsageError,
+    )
+    from asyncstreams._graph.stream import Stream
+    from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream, WindowedTable
+    from asyncstreams._graph.topology import Topology
+    from asyncstreams._policies import Breaker, Limit, Retry
+    from asyncstreams._record import DeadLetter, Record, Timer, Windowed
+    from asyncstreams._resource import Resource, resource
+    from asyncstreams._store import Store
+    from asyncstreams._windows import Hopping, Session, Sliding, Tumbling
+else:
+    # Names load at first use, so that the command can handle Ctrl-C from its start and pool processes start fast.
+    _HOMES = {
+        "_app": ("App",),
+        "_broker.kafka": ("Clients",),
+        "_context": ("Context",),
+        "_errors": (
+            "AsyncStreamsError",
+            "BrokerError",
+            "NotLocal",
+            "RecordError",
+            "Reject",
+            "RetryAfter",
+            "UsageError",
+        ),
+        "_graph.stream": ("Stream",),
+        "_graph.tables": ("GlobalTable", "Table", "WindowedStream", "WindowedTable"),
+        "_graph.topology": ("Topology",),
+        "_policies": ("Breaker", "Limit", "Retry"),
+        "_record": ("DeadLetter", "Record", "Timer", "Windowed"),
+        "_resource": ("Resource", "resource"),
+        "_store": ("Store",),
+        "_windows": ("Hopping", "Session", "Sliding", "Tumbling"),
+    }
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = found = getattr(_importlib.import_module(f"asyncstreams.{home}"), name)
+                return found
+        raise AttributeError(f"module 'asyncstreams' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -5,6 +5,7 @@ The variable is set once per pooled runner, and `job` changes as an attribute, s
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 
 class Surroundings(Protocol):
+    loop: asyncio.AbstractEventLoop
     resources: dict[Any, Any]
 
     def limiter(self, limit: Limit, job: Job | None) -> Limiter: ...

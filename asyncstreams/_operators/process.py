@@ -13,7 +13,7 @@ from asyncstreams._codecs import Codec, codec_for
 from asyncstreams._context import Context, KeyValue
 from asyncstreams._durations import NEVER, Duration, epoch_ms, milliseconds, utc
 from asyncstreams._errors import UsageError
-from asyncstreams._formats import rows
+from asyncstreams._formats import names, rows
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
 from asyncstreams._operators.live import LiveRecord
 from asyncstreams._operators.remote import run_remotely, snapshot
@@ -97,6 +97,7 @@ class OnTimer(Process):
         slot, row = item.value
         timer = rows.unpack_timer(row[0])
         item.timestamp, job.stamp = timer.due, max(job.stamp, timer.stamp)
+        job.seed = names.child_id(timer.parent, b"%s@%s" % (self.tag, slot))
         name = slot.partition(b"\0")[2].decode()
         return self._invoke(job, item, Timer(item.key_codec.load(item.key), name, utc(timer.due)))
 

@@ -33,16 +33,16 @@ class Step(Call):
         permits = policy.concurrency
         if policy.run_in and not is_async(function):
             permits = permits or pools.default_size(policy.run_in)
-            size = host.settings.concurrency if permits == "auto" else permits
             if policy.run_in == "thread":
-                function = pools.in_thread(host, self.name, function, size)
+                function = pools.in_thread(host, self.name, function)
             else:
-                function = pools.in_process(host, function, size)
+                function = pools.in_process(host, function)
         self.function = function
         self.gate = twin.gate if twin else None
         if not twin and (permits or policy.gated):
+            most = pools.default_size("process") if policy.run_in == "process" else host.settings.concurrency
             self.gate = Gate(
-                AdaptiveLimit(host.settings.concurrency) if permits == "auto" else permits,
+                AdaptiveLimit(most) if permits == "auto" else permits,
                 host.stage_limiter(policy.rate, site.stage) if policy.rate else None,
                 host.circuits(policy.breaker) if policy.breaker else None,
                 host.loop,

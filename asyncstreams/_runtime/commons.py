@@ -114,11 +114,11 @@ class Commons:
 
     def stage_limiter(self, limit: Limit, stage: Stage | None) -> Limiter:
         if limit not in self.limiters:
-            self.limiters[limit] = (Limiter(limit.amount, limit.per, self.loop), {})
+            self.limiters[limit] = (limit._claim(self.loop), {})
         limiter, stages = self.limiters[limit]
         if stage is not None and stage not in stages:
             stages[stage] = None
-            self.loop.call_soon_threadsafe(self.split_limits) if self._off_loop() else self.split_limits()
+            self.split_limits()
         return limiter
 
     def split_limits(self) -> None:
@@ -155,9 +155,6 @@ class Commons:
         for close in self._closers:
             close()
         self._disk_thread.shutdown(wait=False)
-
-    def _off_loop(self) -> bool:
-        return asyncio._get_running_loop() is not self.loop
 
     def _on_disk_thread(self, function: Callable[..., Any], /, *arguments: Any) -> asyncio.Future[Any]:
         return self.loop.run_in_executor(self._disk_thread, function, *arguments)

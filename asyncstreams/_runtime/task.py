@@ -319,8 +319,6 @@ class Task:
         item = Item(Due(slot, row), job.key, shelf.key_codec, row[2], ())
         timer = Job(self, self.id, None, job.key, shelf.on_due, item, [], job.lane, state, time, time)
         timer.undo, timer.behind, timer.size = [(shelf, slot, row)], job, -1
-        if shelf.on_due:
-            timer.seed = names.row_id(shelf.topic, self.number, job.key, slot, row[0])
         return timer
 
     def _listed(self, head: Job) -> Job:

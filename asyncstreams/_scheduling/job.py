@@ -20,6 +20,9 @@ from asyncstreams._formats import names
 from asyncstreams._state.keyed import KeyState, Undo
 
 
+ROOT: Final = b"\0"  # Starts the path of an item whose id does not depend on the job that made it.
+
+
 class Item(Struct, eq=False):
     """One value in flight. A job starts with one, and fan-out, `flat_map`, `emit` and joins make more."""
 
@@ -91,8 +94,10 @@ class Owner(Protocol):
     origin: int
     ran_out: int  # The last real event time, once a file has ended and time has run out.
     starting: bool  # Whether jobs may be started.
-    closed: bool
+    draining: bool
 
+    @property
+    def closed(self) -> bool: ...
     def finish(self, job: Job) -> None: ...
     def set_aside(self, job: Job) -> bool: ...
     def wait_for(self, job: Job, pending: Pending) -> None: ...
@@ -144,6 +149,8 @@ class Job(Struct, eq=False):
         return trial.failures + 1 if trial and trial.item is self.item and trial.operator is self.operator else 1
 
     def id(self, path: bytes = b"") -> bytes:
+        if path.startswith(ROOT):
+            return names.child_id(b"", path)
         if self.seed is None:
             offset = self.record.offset if self.record else -1
             self.seed = names.record_id(self.task.group, *self.partition, offset)

@@ -26,10 +26,6 @@ from asyncstreams._scope import SCOPE, Scope, Surroundings
 SLICE = 0.01
 
 
-class Cancelled(Exception):
-    """A handler ended with a `CancelledError` that the runtime did not cause."""
-
-
 def changed(context: Context, pristine: Context) -> bool:
     try:
         return context != pristine
@@ -308,7 +304,7 @@ class Runner(Scope):
                     step = _go_on(job, step, result, error, started)
                 if step is None:
                     job.task.finish(job)
-                if cancelling() or changed(context, pristine):
+                if self._interrupted or cancelling() or changed(context, pristine):
                     return False
             if not turns:
                 slots.surge = 1
@@ -332,12 +328,10 @@ class Runner(Scope):
             self._take_slot_back()
         if self._interrupted:  # Whatever the handler made of the cancellation, this is no success.
             error = _instead(TimeoutError(f"no result within the step's timeout of {step.timeout or 0:g} s"), error)
-        elif isinstance(error, asyncio.CancelledError):
-            error = _instead(Cancelled("the handler was cancelled, and not by asyncstreams"), error)
         if step.gate is None:
             return error
         outcome = Outcome.UNKNOWN if self._abandoned else outcome_of(error and unwrap(error))
-        if step.gate.leave(job, tenant, outcome, self.started) and outcome is Outcome.FAILURE:
+        if step.gate.leave(job, tenant, outcome) and outcome is Outcome.FAILURE:
             excused = Excused()
             excused.__cause__ = error
             return excused
