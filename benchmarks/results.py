@@ -60,7 +60,7 @@ class Results:
             partial.replace(self._path)
 
     def failure(self, workload: str, contender: str = OURS) -> str | None:
-        return self.rows.get(f"{workload}/{contender}", {}).get("failure")  # type: ignore[no-any-return]
+        return self.rows.get(f"{workload}/{contender}", {}).get("failure")
 
     def values(self, metric: str, workload: str, contender: str = OURS) -> list[float]:
         """The metric in each run. A row with any failed run has no figures."""
