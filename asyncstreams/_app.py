@@ -7,12 +7,16 @@ import logging
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._environment import Environment
 from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._observe import http
+from asyncstreams._observe.observer import Observer
+from asyncstreams._observe.server import serve_worker
+from asyncstreams._observe.status import Status
 from asyncstreams._plan import Plan
 from asyncstreams._record import DeadLetter, Windowed
 from asyncstreams._runtime.lookup import look_up
@@ -32,8 +36,9 @@ log = logging.getLogger("asyncstreams")
 class App:
     """Given by `Topology.running`."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, observer: Observer) -> None:
         self._worker = worker
+        self._observer = observer
         self._replaying = asyncio.Lock()
 
     @overload
@@ -59,16 +64,29 @@ class App:
         await self._worker.refresh()
         return count
 
+    def status(self) -> Status:
+        """What the dashboard shows. Call it on the app's event loop."""
+        return self._observer.status()
+
 
 class Launch:
-    """A worker in an asyncio task of its own, so that its resources open and close in one."""
+    """A worker in an asyncio task of its own, so that its resources open and close in one.
+
+    Unless `observed`, it has no threads, chores or server beside the worker's own.
+    """
 
     def __init__(
         self, plan: Plan, settings: Settings, environment: Environment | None = None, *, observed: bool = True
     ) -> None:
         self.worker = Worker(plan, settings, environment or Environment(KafkaBroker))
-        self.app = App(self.worker)
-        self.task = asyncio.create_task(self._run(), name="asyncstreams worker")
+        self._observer = Observer(self.worker)
+        self._listener = http.listen(settings.http) if observed and settings.http else None
+        self.url = http.url_of(self._listener) if self._listener else None
+        self.app = App(self.worker, self._observer)
+        run = self._run_observed if observed else self.worker.run
+        self.task = asyncio.create_task(run(), name="asyncstreams worker")
+        if listener := self._listener:
+            self.task.add_done_callback(lambda _: listener.close())
 
     async def started(self) -> None:
         """Returns when the worker has asked to join its group, or raises why it could not."""
@@ -96,8 +114,12 @@ class Launch:
         self.worker.patient = False
         self.task.cancel()
 
-    async def _run(self) -> None:
-        await self.worker.run()
+    async def _run_observed(self) -> None:
+        async with self._observer.watching():
+            with serve_worker(self._listener, self._observer) if self._listener else nullcontext():
+                if self.url:
+                    log.info("Serving the dashboard, metrics and probes at %s", self.url)
+                await self.worker.run()
 
 
 @asynccontextmanager

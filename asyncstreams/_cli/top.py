@@ -1,0 +1,138 @@
+"""`asyncstreams top`: the dashboard in a terminal."""
+
+import argparse
+import math
+import re
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from http.client import HTTPException
+from textwrap import wrap
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener
+
+import msgspec
+
+from asyncstreams._cli.exits import CLEAN
+from asyncstreams._cli.parser import Commands
+from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._observe.status import PartitionStatus, Status, StepStatus
+from asyncstreams._observe.text import columns, counted, duration, printable
+
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"  # The alternate screen, without a cursor.
+_HOME, _CLEAR_LINE, _CLEAR_REST = "\x1b[H", "\x1b[K", "\x1b[J"
+_BARS = "▁▂▃▄▅▆▇█"
+_WINDOW = 16
+
+
+def add_command(subparsers: Commands) -> None:
+    parser = subparsers.add_parser("top", help="watch a running app in the terminal")
+    parser.add_argument("url", metavar="URL", help="where the app serves http: a URL, HOST:PORT or PORT")
+    parser.add_argument("--once", action="store_true", help="print one view and exit, as when the output is piped")
+    parser.set_defaults(handler=top)
+
+
+def top(args: argparse.Namespace) -> int:
+    url = _status_url(args.url)
+    status = _fetch(url)
+    if args.once or not sys.stdout.isatty():
+        _write("\n".join(render(status, 120)) + "\n")
+        return CLEAN
+    _write(_ENTER)
+    try:
+        with suppress(KeyboardInterrupt):
+            _watch(url, status)
+    finally:
+        _write(_LEAVE)
+    return CLEAN
+
+
+def render(status: Status, width: int) -> list[str]:
+    """Every line goes through `printable`, since the status comes from the network."""
+    points = status.history[-max(1, width - 10) :]
+    steps = [["STEP", "RATE/S", "RUNNING", "WAITING", "MEAN", "P99", "FAILED", "GIVEN UP"], *map(_step, status.steps)]
+    worst_first = sorted(status.partitions, key=lambda each: -int((each.oldest.age if each.oldest else 0) // 5))
+    heads = ["PARTITION", "BACKLOG", "LAG", "WINDOW", "OLDEST UNFINISHED"]
+    lines = [
+        f"{status.group}  {counted(status.workers, 'worker')}  {status.rate:,.0f}/s  backlog {status.backlog:,}  "
+        f"lag {status.lag:,}  slots {status.running:,}/{status.concurrency:,}  loop {status.loop_load:.0%}",
+        "",
+        *wrap(printable(status.verdict.summary), width),
+        *wrap(printable(status.verdict.remedy), width),
+        "",
+        f"rate     {_spark([point[1] for point in points])}",
+        f"backlog  {_spark([point[2] for point in points])}",
+        "",
+        *columns(steps, "<>>>>>>>"),
+        "",
+        *columns([heads, *map(_partition, worst_first)], "<>><<"),
+        "Window: · finished  █ running  ░ waiting",
+    ]
+    return [printable(line) for line in lines]
+
+
+def _status_url(given: str) -> str:
+    url = f"127.0.0.1:{given.lstrip(':')}" if re.fullmatch(r":?\d+", given) else given
+    url = url if "://" in url else f"http://{url}"
+    with suppress(ValueError):
+        place = urlsplit(url)
+        if place.scheme in ("http", "https") and place.hostname and place.port != 0 and "@" not in place.netloc:
+            return f"{place.scheme}://{place.netloc}{place.path.rstrip('/').removesuffix('/status')}/status"
+    raise UsageError("top takes the address that the app's http setting gives, such as http://localhost:8080 or 8080.")
+
+
+def _fetch(url: str) -> Status:
+    try:
+        with build_opener(ProxyHandler({})).open(url, timeout=10) as reply:
+            return msgspec.json.decode(reply.read(64 << 20), type=Status)
+    except HTTPError as error:
+        error.close()
+        raise AsyncStreamsError(f"{url} answered {error.code}. Is an app of asyncstreams up there?") from None
+    except OSError as error:
+        why = getattr(error, "reason", error)
+        raise AsyncStreamsError(f"Cannot reach {url}: {why}. Does the app run with --http?") from None
+    except (HTTPException, ValueError, msgspec.DecodeError):
+        raise AsyncStreamsError(f"{url} does not give the status of this release of asyncstreams.") from None
+
+
+def _watch(url: str, status: Status) -> None:
+    notice: list[str] = []
+    while True:
+        width, height = shutil.get_terminal_size()
+        lines = (notice + render(status, width - 1))[:height]
+        _write(_HOME + "\n".join(line[: width - 1] + _CLEAR_LINE for line in lines) + _CLEAR_REST)
+        time.sleep(1)
+        try:
+            status, notice = _fetch(url), []
+        except AsyncStreamsError as error:
+            notice = [printable(f"OUT OF DATE. {error}"), ""]
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "ascii"
+    print(text.encode(encoding, errors="replace").decode(encoding), end="", flush=True)
+
+
+def _spark(values: Sequence[float]) -> str:
+    most = max(values, default=0) or 1
+    return "".join(_BARS[max(0, round(value / most * (len(_BARS) - 1)))] for value in values)
+
+
+def _step(step: StepStatus) -> list[str]:
+    times = ["" if seconds is None else duration(seconds) for seconds in (step.latency, step.latency_p99)]
+    counts = [f"{count:,}" for count in (step.running, step.waiting, step.failed, step.given_up)]
+    return [step.name, f"{step.rate:,.0f}", *counts[:2], *times, *counts[2:]]
+
+
+def _partition(each: PartitionStatus) -> list[str]:
+    about = "" if each.state == "active" else each.state + (f" {each.restored:.0%}" if each.restored else "")
+    if record := each.oldest:
+        about = f"{record.key or 'null'} @{record.offset} {duration(record.age)} {record.step} {record.error or ''}"
+    size = math.ceil(len(each.window) / _WINDOW) or 1
+    ranges = (each.window[at : at + size] for at in range(0, len(each.window), size))
+    window = "".join("█" if any(c[1] for c in cells) else "░" if any(c[2] for c in cells) else "·" for cells in ranges)
+    numbers = ["" if number is None else f"{number:,}" for number in (each.backlog, each.lag)]
+    return [f"{each.topic}[{each.partition}]", *numbers, window, about]

@@ -1,0 +1,70 @@
+"""One status for the workers of `--workers`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+from asyncstreams._observe.status import Kind, Status, StepStatus, Verdict
+
+_WORKER_SUMS = ("finished", "rate", "backlog", "lag", "running", "concurrency", "buffered", "buffer_records")
+_STEP_SUMS = ("done", "failed", "retried", "given_up", "late", "rate", "failure_rate", "running", "waiting")
+
+
+def merge(workers: Sequence[Status | None]) -> Status | None:
+    """None stands for a worker that is down. The verdict is the most pressing of all."""
+    if not (up := [status for status in workers if status]):
+        return None
+    steps: dict[str, list[StepStatus]] = {}
+    for step in (step for status in up for step in status.steps):
+        steps.setdefault(step.name, []).append(step)
+    partitions = (each for status in up for each in status.partitions)
+    return replace(
+        up[0],
+        verdict=_verdict(workers),
+        healthy=all(status.healthy for status in up),
+        ready=all(status and status.ready for status in workers),
+        workers=max(status.workers for status in up),
+        loop_load=max(status.loop_load for status in up),
+        rebalances=max(status.rebalances for status in up),
+        steps=tuple(map(_step, steps.values())),
+        partitions=tuple(sorted(partitions, key=lambda each: (each.topic, each.partition))),
+        history=_history(up),
+        **_sums(up, _WORKER_SUMS),
+    )
+
+
+def _sums(parts: Sequence[object], names: Sequence[str]) -> dict[str, Any]:
+    return {name: sum(getattr(part, name) for part in parts) for name in names}
+
+
+def _verdict(workers: Sequence[Status | None]) -> Verdict:
+    down = Verdict("starting", "It is down, or does not answer.", "If that lasts, see the log.")
+    verdicts = [status.verdict if status else down for status in workers]
+    at, verdict = min(enumerate(verdicts), key=lambda pair: get_args(Kind).index(pair[1].kind))
+    if verdict.kind == "none":
+        return replace(verdict, summary="Nothing limits these workers: they keep up.")
+    return replace(verdict, summary=f"Worker {at}: {verdict.summary}")
+
+
+def _step(parts: list[StepStatus]) -> StepStatus:
+    timed = [(part.latency, part.rate or 1e-9) for part in parts if part.latency is not None]
+    return replace(
+        parts[0],
+        concurrency=sum(part.concurrency or 0 for part in parts) or None,
+        open_breakers=max(part.open_breakers for part in parts),
+        latency=sum(mean * rate for mean, rate in timed) / sum(rate for _, rate in timed) if timed else None,
+        latency_p99=max(part.latency_p99 or 0 for part in parts) or None,
+        last_error=next((part.last_error for part in parts if part.last_error), None),
+        **_sums(parts, _STEP_SUMS),
+    )
+
+
+def _history(workers: list[Status]) -> tuple[tuple[int, float, int, int], ...]:
+    """Workers take readings at their own moments and now and then skip a second, so each one's last reading stands."""
+    readings = sorted((point[0], at, point) for at, status in enumerate(workers) for point in status.history)
+    latest, merged = {}, {}
+    for second, at, point in readings:
+        latest[at] = point
+        _, rates, backlogs, lags = zip(*latest.values(), strict=True)
+        merged[second] = (second, sum(rates), sum(backlogs), sum(lags))
+    return tuple(merged.values())[-max(len(status.history) for status in workers) :]

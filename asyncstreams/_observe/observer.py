@@ -1,0 +1,189 @@
+"""Watches one worker: keeps its history, builds its status, and speaks up when it is stalled."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from asyncstreams._broker.protocol import Partition
+from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._observe import offsets, survey
+from asyncstreams._observe.census import Census
+from asyncstreams._observe.meter import Meter, Reading
+from asyncstreams._observe.offsets import Offsets
+from asyncstreams._observe.phases import is_ready, membership_of, phase
+from asyncstreams._observe.sampler import Sampler
+from asyncstreams._observe.status import Status, Verdict
+from asyncstreams._observe.verdicts import Findings, judge
+from asyncstreams._runtime.background import Background
+from asyncstreams._runtime.task import Task
+from asyncstreams._runtime.tenure import Tenure
+from asyncstreams._runtime.worker import Worker
+
+log = logging.getLogger("asyncstreams")
+
+_HISTORY = 300
+_STARVED_FOR = 3  # Readings in a row.
+_CHECK_EVERY = 10
+_FIRST_REPEAT, _RAREST_REPEAT = 30, 300
+_ALWAYS_LOUD = ("stuck_key", "failing_step", "breaker", "broker")
+
+
+class Observer:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._commons = commons = worker.commons
+        self._alone = commons.environment.stopwatch is time.perf_counter
+        self.sampler = Sampler(commons, alone=self._alone)
+        self._meter = Meter(commons)
+        self._history: deque[tuple[int, float, int, int]] = deque(maxlen=_HISTORY)
+        self._asked: dict[Partition, Offsets] = {}  # What the broker last said of partitions that are not being read.
+        self._unanswered: dict[Partition, float] = {}
+        self._starved = 0
+        self._last = self._checked = self._meter.read([])
+        self._complaint: tuple[str, float, float] | None = None  # The kind, when it was logged, and the pause after.
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        background = Background(lambda error: log.error("The status is no longer kept up to date.", exc_info=error))
+        background.start(self._keep_reading())
+        background.start(self._keep_asking())
+        self.sampler.start()
+        try:
+            yield
+        finally:
+            self.sampler.stop()
+            await background.stop()
+
+    @property
+    def fault(self) -> str | None:
+        """Why a restart would help. Any thread may ask."""
+        if failure := self._commons.failure:
+            return f"The worker is stopping on {type(failure).__name__}."
+        if (silence := self.sampler.silence) > 3 * self._commons.settings.session_timeout:
+            return f"The event loop has been blocked for {silence:.0f} s."
+        return None
+
+    @property
+    def ready(self) -> bool:
+        """Any thread may ask."""
+        return is_ready(self._worker)
+
+    def status(self) -> Status:
+        return self.survey()[0]
+
+    def survey(self) -> tuple[Status, Reading]:
+        commons, tasks, membership = self._commons, self._tasks(), membership_of(self._worker)
+        census, now, known = Census(commons, tasks), self._meter.read(tasks), self._offsets()
+        then = self._meter.earlier(now.at)
+        found = Findings(
+            commons,
+            tasks,
+            census,
+            steps={step.name: step for step in survey.steps(commons, census, now, then)},
+            partitions=[each for tenure in self._tenures() for each in survey.partitions(tenure, census, known)],
+            rate=_rate(now, then),
+            backlog=sum(each.backlog for each in known.values()),
+            workers=len(membership.terms.workers) if membership and membership.terms else 0,
+            load=self.sampler.load if self._alone else 0,
+            shares=self.sampler.shares,
+            starved=self._starved >= _STARVED_FOR,
+        )
+        status = Status(
+            group=commons.settings.group,
+            verdict=self._verdict(found),
+            healthy=self.fault is None,
+            ready=self.ready,
+            workers=found.workers,
+            finished=now.finished,
+            rate=found.rate,
+            backlog=found.backlog,
+            lag=sum(each.lag for each in known.values()),
+            running=commons.slots.busy - commons.slots.waking,
+            concurrency=commons.slots.limit,
+            buffered=commons.buffer.records,
+            buffer_records=commons.buffer.most_records,
+            loop_load=found.load,
+            rebalances=membership.rebalances if membership else 0,
+            steps=tuple(found.steps.values()),
+            partitions=tuple(sorted(found.partitions, key=lambda each: (each.topic, each.partition))),
+            history=tuple(self._history),
+        )
+        return status, now
+
+    def _verdict(self, found: Findings) -> Verdict:
+        return self.sampler.blocked or phase(self._worker, self._unanswered) or judge(found)
+
+    def _tenures(self) -> list[Tenure]:
+        membership = membership_of(self._worker)
+        return list(membership.tenures.values()) if membership else []
+
+    def _tasks(self) -> list[Task]:
+        return [tenure.task for tenure in self._tenures() if tenure.task]
+
+    def _offsets(self) -> dict[Partition, Offsets]:
+        known: dict[Partition, Offsets] = {}
+        for tenure in self._tenures():
+            asked = {partition: self._asked[partition] for partition in tenure.feeds if partition in self._asked}
+            if (task := tenure.task) is None:
+                known |= asked
+                continue
+            stored = (tenure.committer or self._worker.membership.plain).stored
+            for reader in task.readers:
+                partition = reader.partition
+                end, parked = asked[partition].end if partition in asked else 0, task.parked * (partition == task.id)
+                known[partition] = offsets.of_reader(reader, stored.get(partition), end, parked)
+        return known
+
+    async def _keep_reading(self) -> None:
+        while True:
+            await self._commons.environment.rest(1)
+            tasks, known = self._tasks(), self._offsets().values()
+            self._meter.keep(now := self._meter.read(tasks))
+            backlog, lag = sum(each.backlog for each in known), sum(each.lag for each in known)
+            self._history.append((self._commons.environment.wall() // 1000, _rate(now, self._last), backlog, lag))
+            self._last = now
+            self._note_fetching(tasks, now.at)
+            if now.at >= self._checked.at + _CHECK_EVERY:
+                stalled, self._checked = now.finished == self._checked.finished, now
+                self._complain(now.at, stalled=stalled and bool(backlog or not self.ready))
+
+    def _note_fetching(self, tasks: list[Task], now: float) -> None:
+        reading = [(task, reader) for task in tasks if "rebalance" not in task.holds for reader in task.readers]
+        silent = [
+            each.partition for task, each in reading if not (each.paused or task.consumer.in_touch(each.partition))
+        ]
+        self._unanswered = {partition: self._unanswered.get(partition, now) for partition in silent}
+        starved = any(reader.lagging and not reader.inbox for _, reader in reading)
+        self._starved = self._starved + 1 if starved else 0
+
+    async def _keep_asking(self) -> None:
+        """A partition that is paused or restoring is not fetched, and that is just when its backlog grows."""
+        commons = self._commons
+        committed = commons.settings.isolation_level == "read_committed"
+        while True:
+            await commons.environment.rest(2)
+            unread = [partition for tenure in self._tenures() if not tenure.task for partition in tenure.feeds]
+            unread += [reader.partition for task in self._tasks() for reader in task.readers if reader.paused]
+            with suppress(AsyncStreamsError):
+                self._asked = await offsets.from_broker(commons.broker, unread, committed=committed) if unread else {}
+
+    def _complain(self, now: float, *, stalled: bool) -> None:
+        verdict = self.status().verdict
+        kind, logged, pause = self._complaint or ("", -math.inf, 0)
+        if verdict.kind == "blocked_loop":  # The sampler has said so.
+            return
+        if verdict.kind not in _ALWAYS_LOUD and not (stalled and verdict.kind not in ("none", "restore")):
+            if kind:
+                log.info("No longer held up. %s", verdict.summary)
+            self._complaint = None
+        elif verdict.kind != kind or now >= logged + pause:
+            log.warning("%s", verdict, extra={"verdict": verdict.kind})
+            pause = min(2 * pause, _RAREST_REPEAT) if verdict.kind == kind else _FIRST_REPEAT
+            self._complaint = (verdict.kind, now, pause)
+
+
+def _rate(now: Reading, then: Reading) -> float:
+    return (now.finished - then.finished) / (now.at - then.at) if now.at > then.at else 0

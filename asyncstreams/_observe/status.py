@@ -1,0 +1,120 @@
+"""What `app.status()` returns and `/status` serves. Times are in seconds, and rates cover the last five."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+# From the most pressing to the least.
+Kind: TypeAlias = Literal[
+    "blocked_loop",
+    "broker",
+    "breaker",
+    "failing_step",
+    "stuck_key",
+    "stopping",
+    "starting",
+    "rebalance",
+    "restore",
+    "cpu",
+    "hot_key",
+    "rate_limit",
+    "concurrency",
+    "slow_step",
+    "buffer",
+    "partitions",
+    "standby",
+    "none",
+]
+
+# What an unfinished record is doing, or waiting for.
+Activity: TypeAlias = Literal[
+    "running", "retry", "key", "slot", "step_limit", "rate_limit", "breaker", "batch", "other"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What limits the worker, in one sentence, and what to do about it."""
+
+    kind: Kind
+    summary: str
+    remedy: str = ""
+    step: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.summary} {self.remedy}".rstrip()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unfinished:
+    key: str | None  # Printable, and of bounded length.
+    offset: int | None  # None for a timer.
+    age: float  # Since this worker took it in.
+    step: str | None
+    activity: Activity
+    attempt: int
+    error: str | None  # With whatever might be a value or a secret left out.
+    behind: int  # Records of the same key that wait for it.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PartitionStatus:
+    """`committed`, `position`, `end`, `lag` and `backlog` are None until the broker has told them."""
+
+    topic: str
+    partition: int
+    state: Literal["starting", "restoring", "active"]
+    committed: int | None = None
+    position: int | None = None  # Everything below has been taken in.
+    end: int | None = None
+    lag: int | None = None  # From the committed offset to the end, as other tools count it.
+    backlog: int | None = None  # Only what is still to do.
+    running: int = 0
+    waiting: int = 0
+    parked: int = 0
+    restored: float | None = None  # From 0 to 1, while restoring.
+    oldest: Unfinished | None = None
+    # The offsets from the oldest unfinished one to `position`, in ranges: (finished, running, waiting) for each.
+    window: tuple[tuple[int, int, int], ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepStatus:
+    name: str
+    kind: str
+    next: tuple[str, ...] = ()
+    done: int = 0
+    failed: int = 0  # Attempts.
+    retried: int = 0
+    given_up: int = 0
+    late: int = 0
+    rate: float = 0
+    failure_rate: float = 0
+    running: int = 0
+    waiting: int = 0  # Records that are first of their key.
+    concurrency: int | None = None  # Its own limit, if it has one.
+    open_breakers: int = 0
+    latency: float | None = None  # The mean. A plain function on the loop is not timed.
+    latency_p99: float | None = None  # The bound of the histogram's bucket.
+    last_error: str | None = None  # Only its type.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Status:
+    group: str
+    verdict: Verdict
+    healthy: bool
+    ready: bool
+    workers: int  # In the group.
+    finished: int  # Records and timers, since this worker started.
+    rate: float
+    backlog: int
+    lag: int
+    running: int
+    concurrency: int
+    buffered: int
+    buffer_records: int
+    loop_load: float  # From 0 to 1.
+    rebalances: int
+    steps: tuple[StepStatus, ...]
+    partitions: tuple[PartitionStatus, ...]
+    history: tuple[tuple[int, float, int, int], ...]  # (epoch seconds, rate, backlog, lag), for five minutes.

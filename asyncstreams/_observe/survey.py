@@ -1,0 +1,116 @@
+"""The steps and partitions of a status, from the runtime's own objects."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+
+from asyncstreams._broker.protocol import Partition
+from asyncstreams._observe.census import Census
+from asyncstreams._observe.meter import Counts, Reading, operators_of
+from asyncstreams._observe.offsets import Offsets
+from asyncstreams._observe.status import PartitionStatus, StepStatus
+from asyncstreams._plan import Node, Stage
+from asyncstreams._runtime.commons import Commons
+from asyncstreams._runtime.reader import Reader
+from asyncstreams._runtime.task import Task
+from asyncstreams._runtime.tenure import Tenure
+from asyncstreams._scheduling.calls import Call
+
+_CELLS = 96
+
+
+def steps(commons: Commons, census: Census, now: Reading, then: Reading) -> Iterator[StepStatus]:
+    span = now.at - then.at
+    for stage in commons.plan.stages:
+        for node in stage.nodes:
+            counts, before = now.steps[node.name], then.steps.get(node.name, Counts())
+            calls = [operator for operator in operators_of(commons, node) if isinstance(operator, Call)]
+            gate, error = (
+                calls[0].gate if calls else None,
+                next(filter(None, (each.last_error for each in calls)), None),
+            )
+            heads = sum(count for (step, _), count in census.by_step.items() if step == node.name)
+            running = census.by_step[node.name, "running"]
+            latency, p99 = counts.latency_since(before)
+            yield StepStatus(
+                name=node.name,
+                kind=node.kind,
+                next=_following(stage, node),
+                done=counts.done,
+                failed=counts.failed,
+                retried=counts.retried,
+                given_up=counts.given_up,
+                late=counts.late,
+                rate=(counts.done - before.done) / span if span else 0,
+                failure_rate=(counts.failed - before.failed) / span if span else 0,
+                running=running,
+                waiting=heads - running,
+                concurrency=gate.permits if gate and (node.policy.concurrency or node.policy.run_in) else None,
+                open_breakers=len(gate.circuits.open) if gate and gate.circuits else 0,
+                latency=latency,
+                latency_p99=p99,
+                last_error=type(error).__name__ if error else None,
+            )
+
+
+def _following(stage: Stage, node: Node) -> tuple[str, ...]:
+    if reader := stage.feeds.get(node.topic or ""):
+        return tuple(each.name for each, entry in reader.entries if node.topic in entry.topics)
+    joins = (other for other in stage.nodes if other.beside is node and other.beside.beside is not other)
+    return tuple(dict.fromkeys(each.name for each in (*node.children, *joins)))
+
+
+def partitions(tenure: Tenure, census: Census, offsets: Mapping[Partition, Offsets]) -> Iterator[PartitionStatus]:
+    """Leaves out the private topics of replays, while they have nothing to do."""
+    readers = {reader.partition: reader for reader in tenure.task.readers} if tenure.task else {}
+    restore = tenure.restoring
+    for partition, feed in tenure.feeds.items():
+        known = offsets.get(partition)
+        if feed.replays and not (known and known.backlog):
+            continue
+        if tenure.task and known:
+            yield _active(tenure.task, readers[partition], census, known)
+            continue
+        yield PartitionStatus(
+            topic=partition.topic,
+            partition=partition.number,
+            state="restoring" if restore else "starting",
+            restored=min(1, restore.done / max(1, restore.total)) if restore else None,
+            **_numbers(known) if known else {},  # type: ignore[arg-type]
+        )
+
+
+def _numbers(known: Offsets) -> dict[str, int]:
+    return {name: getattr(known, name) for name in ("committed", "position", "end", "lag", "backlog", "parked")}
+
+
+def _active(task: Task, reader: Reader, census: Census, known: Offsets) -> PartitionStatus:
+    unfinished = reader.tracker.unfinished
+    running = sorted(job.entry for job in census.calls_by_book.get(id(unfinished), ()))
+    unparked = (
+        [job for job in task.parking.loaded.values() if job.partition == reader.partition] if task.parking else []
+    )
+    oldest = min(unparked, key=lambda job: job.record.offset if job.record else 0, default=None)
+    oldest = oldest or next(iter(unfinished.values()), None)
+    return PartitionStatus(
+        topic=reader.partition.topic,
+        partition=reader.partition.number,
+        state="active",
+        running=len(running),
+        waiting=len(unfinished) - len(running),
+        oldest=census.describe(oldest) if oldest else None,
+        window=_window(list(unfinished), running, known.position),
+        **_numbers(known),
+    )
+
+
+def _window(unfinished: list[int], running: list[int], position: int) -> tuple[tuple[int, int, int], ...]:
+    if not unfinished:
+        return ()
+    span = position - unfinished[0]
+    count = min(_CELLS, span)
+    cells = []
+    for low, high in pairwise(unfinished[0] + span * at // count for at in range(count + 1)):
+        held, calls = (bisect_left(each, high) - bisect_left(each, low) for each in (unfinished, running))
+        cells.append((high - low - held, calls, held - calls))
+    return tuple(cells)

@@ -1,0 +1,259 @@
+"""What limits the worker. The rules are tried in order, and the first that holds is the verdict.
+
+Trouble goes before limits, since a limit is often only its symptom: a broker that is down fills the buffer, and a
+busy CPU fills every slot. Among limits, the one that the most records wait for is the one to lift.
+"""
+
+from dataclasses import dataclass
+
+from asyncstreams._observe.census import Census
+from asyncstreams._observe.status import PartitionStatus, StepStatus, Unfinished, Verdict
+from asyncstreams._observe.text import counted, duration
+from asyncstreams._runtime.commons import Commons
+from asyncstreams._runtime.task import Task
+from asyncstreams._scheduling.job import Job
+
+_RETRYING_TOO_LONG = 5
+_WAITING_TOO_LONG = 10
+_URGENT = 30  # From this age on, a stuck key goes before any limit.
+_MANY_KEYS = 10
+_LONG_LANE = 10
+_BUSY_LOOP = 0.85
+_NO_PARTITIONS = "More partitions would not help."
+
+
+@dataclass
+class Findings:
+    commons: Commons
+    tasks: list[Task]
+    census: Census
+    steps: dict[str, StepStatus]
+    partitions: list[PartitionStatus]
+    rate: float
+    backlog: int
+    workers: int
+    load: float
+    shares: dict[str, float]
+    starved: bool  # For some seconds there has been room for records that the broker has and does not send.
+
+
+def judge(found: Findings) -> Verdict:
+    stuck, urgent = _stuck(found)
+    return (
+        _breaker(found)
+        or (stuck if urgent else None)
+        or _cpu(found)
+        or _limit(found)
+        or stuck
+        or _lanes(found)
+        or _buffer(found)
+        or _fetching(found)
+        or _partitions(found)
+        or _nothing(found)
+    )
+
+
+def about(job: Job, census: Census) -> str:
+    """A record, with all that is needed to find it and to see what holds it."""
+    record = census.describe(job)
+    place = f"offset {record.offset}" if record.offset is not None else "a timer"
+    return f"{_key(record)} at {job.partition} {place}, unfinished for {duration(record.age)} {_doing(record)}"
+
+
+def _key(record: Unfinished) -> str:
+    return "A null key" if record.key is None else f"Key '{record.key}'"
+
+
+def _doing(record: Unfinished) -> str:
+    if record.error:
+        return f"in step {record.step} (attempt {record.attempt}, last error {record.error})"
+    return f"in step {record.step}" + (" (its call has not returned)" if record.activity == "running" else "")
+
+
+def _breaker(found: Findings) -> Verdict | None:
+    broken = [step for step in found.steps.values() if step.open_breakers]
+    if not broken or not found.census.activities:
+        return None
+    step = max(broken, key=lambda step: step.waiting)
+    tenants = f" for {step.open_breakers:,} of its keys" if step.open_breakers > 1 else ""
+    cause = f" after {step.last_error}" if step.last_error else ""
+    return Verdict(
+        "breaker",
+        f"The breaker of step {step.name} is open{tenants}{cause}, with {counted(step.waiting, 'record')} waiting.",
+        "Mend the service that the step calls. Work goes on by itself when a probe succeeds.",
+        step.name,
+    )
+
+
+def _overdue(found: Findings) -> dict[Job, float]:
+    """The heads that have stood at one step for too long, and since when. What is usual for a step is not too long."""
+    census, now = found.census, found.census.now
+    overdue = {job: since for job, since in census.retrying.items() if now - since >= _RETRYING_TOO_LONG}
+    for job, since in census.called_at.items():
+        if now - since >= _WAITING_TOO_LONG and job.operator:
+            step = found.steps.get(job.operator.name)
+            if step is None or now - since >= 5 * (step.latency or 0):
+                overdue.setdefault(job, since)
+    if census.count("other"):
+        unexplained = (job for job, activity in census.activities.items() if activity == "other")
+        overdue |= {job: job.since for job in unexplained if now - job.since >= _WAITING_TOO_LONG}
+    return overdue
+
+
+def _stuck(found: Findings) -> tuple[Verdict | None, bool]:
+    census = found.census
+    if not (overdue := _overdue(found)):
+        return None, False
+    job = min(overdue, key=overdue.__getitem__)
+    record, text = census.describe(job), about(job, census)
+    peers = [other for other in overdue if other.operator is job.operator]
+    step = found.steps.get(record.step or "")
+    if step and len(peers) >= _MANY_KEYS and (step.failure_rate > step.rate or not step.rate):
+        return _all_stuck(step, len(peers), record, f"the oldest is {text[0].lower()}{text[1:]}"), True
+    others = f", and so {'is' if len(overdue) == 2 else 'are'} {counted(len(overdue) - 1, 'other')}"
+    behind = f", with {counted(record.behind, 'record')} behind it" if record.behind else ""
+    summary = f"{text}, is stuck{behind}{others if len(overdue) > 1 else ''}."
+    remedy = "Give the step a timeout, so that the call fails and can be retried or dead-lettered."
+    if record.error:
+        remedy = "Mend the cause, or bound the step's Retry with attempts or within so that the record is given up."
+    elif record.activity == "other":
+        remedy = "It waits for a codec or a topic: check the schema registry and the log."
+    blocking = any(task is job.task and task.dispatcher.full and 2 * record.behind >= task.held for task in found.tasks)
+    if blocking:
+        remedy += ' Its records fill the buffer and hold up other keys, which overflow="park" would prevent.'
+    return Verdict("stuck_key", summary, remedy, record.step), blocking or census.now - overdue[job] >= _URGENT
+
+
+def _all_stuck(step: StepStatus, count: int, record: Unfinished, oldest: str) -> Verdict:
+    if record.error:
+        summary = f"Step {step.name} keeps failing for {counted(count, 'key')}; {oldest}."
+        remedy = "Mend the service that the step calls. A breaker would spare it the retries meanwhile."
+        return Verdict("failing_step", summary, remedy, step.name)
+    summary = f"Step {step.name} is slow, with {counted(count, 'call')} overdue; {oldest}."
+    return Verdict(
+        "slow_step", summary, f"Check what the step calls, and give it a timeout. {_NO_PARTITIONS}", step.name
+    )
+
+
+def _cpu(found: Findings) -> Verdict | None:
+    if found.load < _BUSY_LOOP or not found.backlog:
+        return None
+    step, share = max(found.shares.items(), key=lambda pair: pair[1], default=(None, 0))
+    step = step if share >= 0.3 else None
+    summary = f"The event loop is {found.load:.0%} busy" + (f", {share:.0%} in step {step}." if step else ".")
+    tasks = _task_count(found)
+    if tasks > found.workers:
+        return Verdict("cpu", summary, f"Add workers, each with a core: there are partitions for {tasks:,}.", step)
+    return Verdict("cpu", summary, "Add partitions and then workers: each worker is down to one partition.", step)
+
+
+def _limit(found: Findings) -> Verdict | None:
+    census, slots = found.census, found.commons.slots
+    waiting = {
+        _rate_limit: census.count("rate_limit"),
+        _step_limit: census.count("step_limit"),
+        _worker_limit: census.count("slot") if slots.busy >= slots.limit else 0,
+    }
+    rule = max(waiting, key=waiting.__getitem__)
+    return rule(found, counted(waiting[rule], "record")) if waiting[rule] else None
+
+
+def _rate_limit(found: Findings, records: str) -> Verdict:
+    step = found.steps[found.census.busiest("rate_limit") or ""]
+    nodes = (node for stage in found.commons.plan.stages for node in stage.nodes)
+    limit = next((node.policy.rate for node in nodes if node.name == step.name), None)
+    amount = f" of {limit.amount:,g} in {duration(limit.per)}" if limit else ""
+    summary = f"Step {step.name} is held to its rate limit{amount}, with {records} waiting."
+    remedy = f"Raise the Limit if the service allows it, or make fewer calls with map_batch. {_NO_PARTITIONS}"
+    return Verdict("rate_limit", summary, remedy, step.name)
+
+
+def _step_limit(found: Findings, records: str) -> Verdict:
+    step = found.steps[found.census.busiest("step_limit") or ""]
+    nodes = (node for stage in found.commons.plan.stages for node in stage.nodes)
+    if any(node.name == step.name and node.policy.concurrency == "auto" for node in nodes):
+        summary = f'Step {step.name} is at the {step.concurrency:,} calls that concurrency="auto" allows{_pace(step)}'
+        remedy = f"If that number stays, the service that it calls has no more to give. {_NO_PARTITIONS}"
+        return Verdict("slow_step", f"{summary}, with {records} waiting.", remedy, step.name)
+    summary = f"Step {step.name} is at its concurrency of {step.concurrency or 0:,}{_pace(step)}"
+    remedy = f"Raise the step's concurrency if what it calls can take more. {_NO_PARTITIONS}"
+    return Verdict("concurrency", f"{summary}, with {records} waiting.", remedy, step.name)
+
+
+def _worker_limit(found: Findings, records: str) -> Verdict:
+    step = found.steps.get(found.census.busiest("running") or "")
+    where = f", most by step {step.name}{_pace(step)}" if step else ""
+    summary = f"All {found.commons.slots.limit:,} slots are taken{where}, with {records} ready to run."
+    remedy = f"Raise the concurrency setting if the services can take more. {_NO_PARTITIONS}"
+    return Verdict("concurrency", summary, remedy, step.name if step else None)
+
+
+def _pace(step: StepStatus) -> str:
+    return f" at {duration(step.latency)} a call" if step.latency else ""
+
+
+def _lanes(found: Findings) -> Verdict | None:
+    """Slots are free, and records wait only for earlier ones of their own key."""
+    census, lane = found.census, found.census.longest
+    if lane is None or census.followers < max(_LONG_LANE, len(census.activities) // 2):
+        return None
+    record = census.describe(lane.head)
+    step = found.steps.get(census.busiest("running", "retry", "batch") or "")
+    name = step.name if step else None
+    if lane.head.lane != lane.head.key:
+        summary = f"Step {name} is slow{_pace(step) if step else ''}, and each partition runs one record at a time."
+        return Verdict("slow_step", summary, 'Use order="key" if that order is enough, or else add partitions.', name)
+    if _stands_out(lane.length, census):
+        summary = f"{about(lane.head, census)}, is hot: {counted(record.behind, 'record')} of it wait their turn."
+        remedy = f"One key runs one record at a time: spread it over more keys, or speed up the step. {_NO_PARTITIONS}"
+        return Verdict("hot_key", summary.replace(" (its call has not returned)", ""), remedy, record.step)
+    keys, records = counted(len(census.activities), "key"), counted(census.followers, "record")
+    summary = f"Step {name} is slow{_pace(step) if step else ''}, and {records} wait their turn in only {keys}."
+    remedy = f'Speed up the step, or use more keys, or order="none" if order does not matter. {_NO_PARTITIONS}'
+    return Verdict("slow_step", summary, remedy, name)
+
+
+def _stands_out(length: int, census: Census) -> bool:
+    """Whether a lane has a good part of all that waits, and far more than the others have each."""
+    others = len(census.activities) - 1
+    usual = (census.followers + others + 1 - length) / max(1, others)
+    return length >= max(_LONG_LANE, census.followers / 5, 3 * usual)
+
+
+def _buffer(found: Findings) -> Verdict | None:
+    buffer = found.commons.buffer
+    if not any(task.dispatcher.full and not buffer.has_room(task.held, task.held_size) for task in found.tasks):
+        return None
+    setting = "buffer_records" if buffer.records >= buffer.most_records else "buffer_bytes"
+    if found.backlog <= buffer.records:
+        return None
+    summary = f"The buffer is full with {counted(buffer.records, 'record')}, while slots are free."
+    return Verdict("buffer", summary, f"Raise {setting}. {_NO_PARTITIONS}")
+
+
+def _fetching(found: Findings) -> Verdict | None:
+    if any("outbox" in task.holds for task in found.tasks):
+        summary = "The broker takes outputs more slowly than they are made."
+        return Verdict("broker", summary, "Check the brokers' disks, network and quotas, or set compression.")
+    if found.starved:
+        summary = f"The broker sends records more slowly than they are handled, with {found.backlog:,} to come."
+        return Verdict("broker", summary, "Check the brokers' disks, network and quotas. More partitions may help.")
+    return None
+
+
+def _task_count(found: Findings) -> int:
+    return sum(every for _, every in found.commons.tasks_per_stage.values())
+
+
+def _partitions(found: Findings) -> Verdict | None:
+    if (tasks := _task_count(found)) >= found.workers or not tasks:
+        return None
+    mine = "" if found.partitions else ", and this one has none"
+    summary = f"There are {found.workers:,} workers for {counted(tasks, 'partition')}{mine}."
+    return Verdict("partitions", summary, "Run fewer workers, or keep them as spares. Add partitions only for CPU.")
+
+
+def _nothing(found: Findings) -> Verdict:
+    if not found.backlog:
+        return Verdict("none", "Nothing limits this worker: it is caught up.")
+    return Verdict("none", f"Nothing limits this worker: it keeps up, with {counted(found.backlog, 'record')} in hand.")
