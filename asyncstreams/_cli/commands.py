@@ -1,15 +1,20 @@
 """The list of commands, and the way from a command line to an exit status."""
 
 import importlib.metadata
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from asyncstreams._cli import run
-from asyncstreams._cli.exits import explain
+from asyncstreams._cli import describe, replay, reset, run, status, top
+from asyncstreams._cli.child import DELIBERATE
+from asyncstreams._cli.exits import CLEAN, MISUSED, explain
+from asyncstreams._cli.files.printer import nobody_reads
+from asyncstreams._cli.logs import start_logs
 from asyncstreams._cli.parser import Parser
+from asyncstreams._errors import AsyncStreamsError
 
-_COMMANDS = (run,)
+_COMMANDS = (run, describe, top, status, replay, reset)
 
 
 def build_parser() -> Parser:
@@ -23,12 +28,20 @@ def build_parser() -> Parser:
 
 
 def execute(words: Sequence[str]) -> int:
-    parser = build_parser()
+    parser, supervised = build_parser(), False
     if not words:
         parser.print_help(sys.stderr)
-        return 2
+        return MISUSED
     try:
         args = parser.read(words)
+        supervised = getattr(args, "supervised", None) is not None
+        start_logs(args)
+        if args.handler is not run.run:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         return int(args.handler(args))
+    except KeyboardInterrupt:
+        return explain(AsyncStreamsError("Interrupted."))
+    except AsyncStreamsError as error:
+        return explain(error) + (DELIBERATE if supervised else 0)
     except Exception as error:
-        return explain(error)
+        return CLEAN if isinstance(error, BrokenPipeError) and nobody_reads() else explain(error)

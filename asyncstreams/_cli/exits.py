@@ -9,11 +9,13 @@ from contextlib import suppress
 from types import TracebackType
 from typing import NoReturn
 
+from asyncstreams._cli.logs import console
 from asyncstreams._errors import AsyncStreamsError, RecordError, UsageError
 
 CLEAN, FAILED, MISUSED = 0, 1, 2
 
 _PLUMBING = ("asyncstreams", "asyncio", "uvloop", "importlib", "contextlib", "concurrent", "anyio")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 log = logging.getLogger("asyncstreams.cli")
 
 
@@ -23,31 +25,33 @@ class AppCodeError(UsageError):
 
 def explain(error: BaseException) -> int:
     """Says on standard error what went wrong, and returns the exit status."""
-    message, shown = str(error), None
-    if isinstance(error, AppCodeError) and isinstance(cause := error.__cause__, UsageError):
-        frames = traceback.extract_tb(_users_part(cause.__traceback__))
-        own = [frame for frame in frames if not frame.filename.startswith(os.path.dirname(os.path.dirname(__file__)))]
-        message = "".join(f"{frame.filename}, line {frame.lineno}: " for frame in own[-1:]) + str(cause)
-    elif isinstance(error, AppCodeError | RecordError):
-        shown = error.__cause__
-    elif not isinstance(error, AsyncStreamsError):
-        message, shown = "The app was stopped by the error above.", error
-    _say(message, shown)
+    cause = error.__cause__
+    if isinstance(error, AppCodeError) and isinstance(cause, UsageError):
+        frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if _is_users(frame.filename)]
+        _say("".join(f"{frame.filename}, line {frame.lineno}: " for frame in frames[-1:]) + str(cause))
+    elif isinstance(error, AppCodeError | RecordError) and cause:
+        cause.__traceback__ = _users_part(cause.__traceback__)
+        # What a codec raised has no frame of the user's, and the message says all that there is to say.
+        _say(str(error), cause if cause.__traceback__ or cause.__cause__ or isinstance(error, AppCodeError) else None)
+    elif isinstance(error, AsyncStreamsError):
+        _say(str(error))
+    else:
+        frames_shown = _users_part(error.__traceback__) or error.__traceback__
+        _say(f"Stopped by an unhandled {type(error).__name__}.", error.with_traceback(frames_shown))
     return MISUSED if isinstance(error, UsageError) else FAILED
 
 
-def _say(message: str, cause: BaseException | None) -> None:
-    if cause is not None:
-        frames = _users_part(cause.__traceback__)
-        ours = frames is None and message.endswith("above.")  # A fault of this package keeps its whole traceback.
-        cause = cause if ours else cause.with_traceback(frames)
-    if any(getattr(handler, "structured", False) for handler in logging.getLogger().handlers):
+def _say(message: str, cause: BaseException | None = None) -> None:
+    if console.is_json:
         log.critical("%s", message, exc_info=cause)
         return
+    console.show("")
     with suppress(OSError):
-        if cause is not None and (cause.__traceback__ or cause.__cause__ or isinstance(cause, SyntaxError)):
-            traceback.print_exception(cause)
-        print(f"error: {message}", file=sys.stderr)
+        sys.stderr.write(f"{''.join(traceback.format_exception(cause) if cause else ())}error: {message}\n")
+
+
+def _is_users(filename: str) -> bool:
+    return not filename.startswith(("<", _PACKAGE))
 
 
 def _users_part(frames: TracebackType | None) -> TracebackType | None:

@@ -17,7 +17,7 @@ else:
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         self._commands: dict[str, Parser] = {}
-        super().__init__(**options | {"allow_abbrev": False})
+        super().__init__(allow_abbrev=False, **options)
 
     def add_subparsers(self, **options: Any) -> Any:
         commands: Commands = super().add_subparsers(**options)

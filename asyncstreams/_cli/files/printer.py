@@ -1,0 +1,56 @@
+"""Standard output, written from a thread so that a slow reader holds up outputs and not the event loop."""
+
+import asyncio
+import io
+import os
+import select
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from asyncstreams._broker.protocol import Outgoing
+from asyncstreams._errors import AsyncStreamsError
+
+
+class Printer:
+    def __init__(self) -> None:
+        self.count = 0
+        self.closed = asyncio.Event()  # Nobody reads any more.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="asyncstreams output")
+        self._writing: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # What handlers print then lands between whole lines.
+            sys.stdout.reconfigure(line_buffering=True)
+
+    def add(self, topic: str, records: Sequence[Outgoing]) -> None:
+        shape = b'{"topic":"%s","key":%%s,"value":%%s}\n' % topic.encode()
+        lines = [shape % (key or b"null", (value or b"null").replace(b"\n", b" ")) for key, value, _, _ in records]
+        self.count += len(lines)
+        self._writing = self._loop.run_in_executor(self._thread, self._write, b"".join(lines))
+        self._writing.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def flush(self) -> None:
+        if self._writing:
+            await asyncio.shield(self._writing)
+
+    def abandon(self) -> None:
+        """Keeps the end of the process from waiting for a write that is stuck, or from failing at another."""
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+
+    def _write(self, data: bytes) -> None:
+        try:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:
+            self._loop.call_soon_threadsafe(self.closed.set)
+        except (OSError, AttributeError) as error:
+            raise AsyncStreamsError(f"Standard output cannot be written: {error}") from None
+
+
+def nobody_reads() -> bool:
+    """Whether standard output is a pipe whose other end is closed."""
+    if not hasattr(select, "poll"):
+        return False
+    poller = select.poll()
+    poller.register(1, 0)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))

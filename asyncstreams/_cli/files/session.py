@@ -1,0 +1,125 @@
+"""One run on files: feed them, wait until all work is done, let time run out, and say what happened."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from asyncstreams import _app
+from asyncstreams._broker.memory import MemoryCluster
+from asyncstreams._cli.files.broker import FileBroker
+from asyncstreams._cli.files.feeder import Feeder
+from asyncstreams._cli.files.inputs import Supply
+from asyncstreams._cli.files.lines import LONGEST
+from asyncstreams._cli.files.printer import nobody_reads
+from asyncstreams._cli.files.summary import summarize
+from asyncstreams._durations import NEVER
+from asyncstreams._environment import Environment, wall
+from asyncstreams._errors import AsyncStreamsError, RecordError
+from asyncstreams._plan import Plan
+from asyncstreams._runtime.task import Task
+from asyncstreams._settings import Settings
+
+log = logging.getLogger("asyncstreams.cli")
+
+_LOOK_EVERY = 0.005
+
+
+class Session:
+    def __init__(self, plan: Plan, settings: Settings, supplies: list[Supply]) -> None:
+        cluster = MemoryCluster(max_message_bytes=5 * LONGEST)
+        self._broker = broker = FileBroker(cluster, plan, settings)
+        for topic in [*broker.sources.named, *(supply.topic for supply in supplies)]:
+            cluster.create_topic(topic, 1)
+        for topic in broker.sources.named.keys() - {supply.topic for supply in supplies} - set(plan.sinks):
+            log.warning("No --input feeds %s, so it is empty.", topic)
+        began = wall()
+        self._feeders = [Feeder(broker, plan, supply, began) for supply in supplies]
+        self._launch = _app.Launch(plan, settings, Environment(lambda _: broker, as_json=True))
+        self._worker = self._launch.worker
+        self._began = asyncio.get_running_loop().time()
+        self._complete = False
+
+    async def run(self, launched: Callable[[_app.Launch], None]) -> None:
+        printer, origins = self._broker.printer, self._broker.origins
+        logging.getLogger("asyncstreams").addFilter(origins)
+        try:
+            with _app.handling_signals(self._launch):
+                launched(self._launch)
+                await self._work()
+        except RecordError as error:
+            if isinstance(error.__cause__, BrokenPipeError) and nobody_reads():
+                return printer.abandon()
+            error.args = (origins.rewrite(str(error)),)
+            raise
+        if printer.closed.is_set():
+            return printer.abandon()
+        if self._launch.task.cancelled():
+            printer.abandon()
+            raise AsyncStreamsError("Stopped at once by a second signal.")
+        seconds = asyncio.get_running_loop().time() - self._began
+        lines = sum(feeder.count for feeder in self._feeders)
+        log.info("%s", summarize(self._worker, self._broker, lines, seconds, complete=self._complete))
+        return None
+
+    async def _work(self) -> None:
+        driving = asyncio.create_task(self._drive())
+        unread = asyncio.create_task(self._broker.printer.closed.wait())
+        try:
+            await asyncio.wait([self._launch.task, driving, unread], return_when=asyncio.FIRST_COMPLETED)
+            if unread.done():
+                self._launch.abort()
+        finally:
+            driving.cancel()
+            unread.cancel()
+            await self._launch.stop()
+        if driving.done() and not driving.cancelled():
+            driving.result()
+
+    async def _drive(self) -> None:
+        await self._worker.started.wait()
+        self._began = asyncio.get_running_loop().time()
+        try:
+            await self._feed([feeder for feeder in self._feeders if feeder.supply.entry.kind == "global_table"])
+            await self._feed([feeder for feeder in self._feeders if feeder.supply.entry.kind != "global_table"])
+        except AsyncStreamsError:  # The lines before a bad one are still handled.
+            for feeder in self._feeders:
+                feeder.end()
+            await self._settle()
+            raise
+        await self._settle()
+        self._worker.run_out_of_time()
+        await self._settle()
+        self._complete = True
+        if any(
+            task.timeline and task.timeline.wall_agenda.earliest < NEVER for task in self._worker.membership.tasks()
+        ):
+            log.warning("The input has ended, and timers on the wall clock that are not yet due will not fire.")
+
+    async def _feed(self, feeders: list[Feeder]) -> None:
+        feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
+        try:
+            await asyncio.gather(*feeding)
+        finally:
+            for each in feeding:
+                each.cancel()
+
+    async def _settle(self) -> None:
+        """Waits until no record, timer or watermark is on its way anywhere."""
+        calm = 0
+        while calm < 2:
+            await asyncio.sleep(_LOOK_EVERY)
+            calm = calm + 1 if self._at_rest() and not self._worker.hurry() else 0
+
+    def _at_rest(self) -> bool:
+        membership = self._worker.membership
+        tasks = membership.tasks()
+        return membership.stable.is_set() and len(tasks) == len(membership.tenures) and all(map(self._is_done, tasks))
+
+    def _is_done(self, task: Task) -> bool:
+        if task.held or task.parked or task.ticks or task.dispatcher.waiting or task.outbox.sending:
+            return False
+        if (task.timeline and task.timeline.timers_due) or any(task.outbox.queues.values()):
+            self._worker.hurry()
+            return False
+        ends = self._broker.cluster.end_offset
+        return not any(reader.lagging or reader.next_offset < ends(reader.partition) for reader in task.readers)

@@ -1,0 +1,31 @@
+"""The last line of a run on files."""
+
+from asyncstreams._cli.files.broker import FileBroker
+from asyncstreams._cli.words import counted
+from asyncstreams._runtime.worker import Worker
+from asyncstreams._scheduling.calls import Call
+
+
+def summarize(worker: Worker, broker: FileBroker, lines: int, seconds: float, *, complete: bool) -> str:
+    programs = worker.commons.programs.values()
+    operators = [each for program in programs for each in (*program.operators.values(), *program.sources.values())]
+    skipped = sum(operator.given_up for operator in operators) - broker.dead_letters
+    facts = [f"{counted(lines, 'line')} in", f"{counted(broker.printer.count, 'record')} out"]
+    facts += [counted(broker.dead_letters, "dead letter")] if broker.dead_letters else []
+    facts += [f"{skipped:,} skipped"] if skipped > 0 else []
+    if not complete:
+        return f"Stopped early, after {seconds:.1f} s: {', '.join(facts)}."
+    timings = [operator.latencies for operator in operators if isinstance(operator, Call)]
+    for timing in timings:
+        timing.fold()
+    calls, spent = sum(timing.count for timing in timings), sum(timing.total for timing in timings)
+    return f"Done in {seconds:.1f} s: {', '.join(facts)}.{_gain(calls, spent, seconds)}"
+
+
+def _gain(calls: int, spent: float, seconds: float) -> str:
+    if not calls:
+        return ""
+    total = f" The time in {counted(calls, 'call')} adds up to {spent:,.1f} s"
+    if spent < 1.5 * seconds:
+        return f"{total}, so there was little for concurrency to gain."
+    return f"{total}: concurrency made it {spent / seconds:,.{1 if spent < 10 * seconds else 0}f} times as fast."

@@ -1,0 +1,42 @@
+"""The topics of a plan, each with what it is for."""
+
+from asyncstreams._formats import names
+from asyncstreams._plan import Plan
+from asyncstreams._runtime.layout import PARKED, Layout
+from asyncstreams._settings import Settings
+
+
+def outside_topics(plan: Plan, settings: Settings) -> dict[str, str]:
+    """Those that belong to the user."""
+    entries = [entry for stage in plan.stages for _, entry in stage.entries if entry.kind != "repartition"]
+    entries += [node.input for node in plan.global_tables if node.input]
+    read = {
+        topic: entry.kind.replace("_", " ")
+        for entry in entries
+        for topic in (*entry.topics, *(f"/{pattern.pattern}/" for pattern in entry.patterns))
+    }
+    written = dict.fromkeys(plan.sinks, "sink") | (
+        {settings.dead_letter: "dead letters"} if settings.dead_letter else {}
+    )
+    return {topic: f"{role}, must exist" for topic, role in read.items()} | {
+        topic: role for topic, role in written.items() if topic not in read
+    }
+
+
+def internal_topics(layout: Layout, settings: Settings) -> dict[str, str]:
+    """Those that the app keeps for itself."""
+    group, stages = settings.group, layout.plan.stages
+    topics: dict[str, str] = {}
+    for stage in stages:
+        topics |= dict.fromkeys(stage.feeds, "repartition")
+        for unit in layout.units_of(stage):
+            for name, topic in layout.shelves(stage, unit[0]).items():
+                topics[topic] = "parked records, compacted" if name == PARKED else "state, compacted"
+    if topics:
+        topics[names.manifest(group)] = "what the app stores, compacted"
+    if any(stage.transactional for stage in stages):
+        topics[names.progress(group)] = "progress that outgrows a commit, compacted"
+    if settings.dead_letter:
+        topics |= {names.replay(group, topic): "replayed dead letters" for topic in layout.inputs}
+        topics[names.replayed(group)] = "which letters were replayed, compacted"
+    return topics
