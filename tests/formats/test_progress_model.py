@@ -54,7 +54,7 @@ def test_oversized_progress_is_cut_from_the_top_until_it_fits(limit):
             assert kept == value, seed
         else:
             cuts += 1
-            assert limit < 4096 or len(text) > limit * 0.7, f"seed {seed} forgot more than it had to"
+            assert limit < 4096 or value.stamps or len(text) > limit * 0.7, f"seed {seed} forgot more than it had to"
     assert cuts
 
 

@@ -1,0 +1,52 @@
+"""Runs a stateful exactly-once app on a Kafka cluster of its own, under faults, and checks every record."""
+
+import argparse
+import dataclasses
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.chaos.storm import BROKER_SETTINGS, Options, Storm
+from tests.support.checkers import Broken
+from tests.support.kafka import Cluster
+
+
+def parse():
+    parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
+    for name, default in dataclasses.asdict(Options(seed=random.randrange(1 << 30))).items():
+        about = "picks the faults; random by default" if name == "seed" else f"default: {default}"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, help=about)
+    given = vars(parser.parse_args())
+    if small := [name for name, value in given.items() if name != "seed" and value < 1]:
+        parser.error(f"--{small[0].replace('_', '-')} must be at least 1")
+    return Options(**given)
+
+
+def main():
+    options, began = parse(), time.monotonic()
+    directory = Path(tempfile.mkdtemp(prefix="asyncstreams-chaos-"))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def say(line):
+        print(f"{time.strftime('%X')} {time.monotonic() - began:5.0f} s  {line}", flush=True)
+
+    say(f"{options} in {directory}")
+    with Cluster(directory / "kafka", options.nodes, BROKER_SETTINGS) as cluster:
+        storm = Storm(options, cluster, directory, say)
+        try:
+            storm.run()
+        except (Broken, TimeoutError) as error:
+            say(f"FAILED: {error}\nThe logs are in {directory}. --seed {options.seed} deals the same faults again.")
+            return 1
+    dealt = ", ".join(f"{count} {fault}" for fault, count in sorted(storm.dealt.items()))
+    say(f"Passed: {options.records:,} records through {storm.dealt.total()} faults ({dealt}).")
+    shutil.rmtree(directory)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
