@@ -13,9 +13,16 @@ _LONGEST_KEY = 128
 
 
 @cache
-def _placements(partitions: int) -> dict[bytes, int]:
+def _placements(partitions: int) -> dict[bytes | None, int]:
     """Remembers the partitions of recent keys, for all topics of one size. Hashing in Python is slow."""
     return {}
+
+
+def headers_size(headers: Headers) -> int:
+    size = 0
+    for name, value in headers:
+        size += HEADER_OVERHEAD + len(name.encode()) + len(value or b"")
+    return size
 
 
 class Destination:
@@ -28,41 +35,40 @@ class Destination:
         checked = config.get("message.timestamp.type") != "LogAppendTime"
         self._most_ahead = min(NEVER, int(config.get("message.timestamp.after.max.ms", NEVER)) if checked else NEVER)
         self._most_behind = min(NEVER, int(config.get("message.timestamp.before.max.ms", NEVER)) if checked else NEVER)
-        self._latest = -1  # Timestamps from 0 to this need no closer look.
+        self.latest = -1  # Timestamps from 0 to this need no closer look.
 
     def resize(self, partitions: int) -> None:
         self.partitions = [Partition(self.topic, number) for number in range(partitions)]
-        self._placed = _placements(partitions)
+        self.placed = _placements(partitions)
 
     def send(self, job: Job, key: bytes | None, value: bytes | None, timestamp: int, headers: Headers) -> None:
         """Adds a record to the job's outputs."""
         size = RECORD_OVERHEAD if value is None else RECORD_OVERHEAD + len(value)
-        if key is None:
-            number = self._place_keyless(job)
-        else:
+        if key is not None:
             size += len(key)
-            try:
-                number = self._placed[key]
-            except KeyError:
-                number = self._place(key)
+        if (number := self.placed.get(key)) is None:
+            number = self.place(job, key)
         if headers:
-            size += sum(HEADER_OVERHEAD + len(name.encode()) + len(text or b"") for name, text in headers)
+            size += headers_size(headers)
         if size > self.limit:
             raise ValueError(
                 f"The output takes {size:,} bytes, and {self.topic} takes at most {self.limit:,}. "
                 "Make it smaller, or raise the topic's max.message.bytes."
             )
-        if not 0 <= timestamp <= self._latest:
+        if not 0 <= timestamp <= self.latest:
             timestamp = self._checked(timestamp)
         job.outputs.append((self.partitions[number], (key, value, timestamp, headers)))
         job.weight += size
 
-    def _place(self, key: bytes) -> int:
+    def place(self, job: Job, key: bytes | None) -> int:
+        """The partition of a key that is not in `placed`."""
+        if key is None:
+            return self._place_keyless(job)
         number = murmur2(key) % len(self.partitions)
         if len(key) <= _LONGEST_KEY:
-            if len(self._placed) >= _MOST_KEYS:
-                self._placed.clear()
-            self._placed[key] = number
+            if len(self.placed) >= _MOST_KEYS:
+                self.placed.clear()
+            self.placed[key] = number
         return number
 
     def _place_keyless(self, job: Job) -> int:
@@ -84,5 +90,5 @@ class Destination:
                 f"message.timestamp.{side}.max.ms of {self.topic} allows."
             )
         if self._most_behind == NEVER:
-            self._latest = latest
+            self.latest = latest
         return timestamp

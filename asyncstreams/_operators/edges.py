@@ -20,7 +20,7 @@ UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda _: "..."})()  # A type th
 _MOST_AHEAD = 3_600_000
 
 
-def _passed_on(headers: Headers) -> list[tuple[str, bytes | None]]:
+def passed_on(headers: Headers) -> list[tuple[str, bytes | None]]:
     return [header for header in headers if not header[0].startswith(stamps.RESERVED)]
 
 
@@ -32,24 +32,24 @@ class Source(Operator):
         as_json = site.host.environment.as_json and entry.kind != "repartition"
         self.key_codec = codec_for(entry.key, topic, is_key=True)
         self.codec = codec_for(entry.value, topic, as_json=as_json)
-        self._decode = self.codec.decode
+        self.decode = self.codec.decode
         self._host = site.host
         self._topic = topic
-        self._ordered = entry.order == "key"
+        self.expects_keys = entry.order == "key"
         self._timestamp = entry.timestamp
-        self._timed = entry.timestamp is not None or (site.stage.timed and entry.kind != "repartition")
+        self.timed = entry.timestamp is not None or (site.stage.timed and entry.kind != "repartition")
         self._latest = -1
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         data = item.value
-        value = self.codec.load(None) if data is None else self._decode(data)
-        if self._timed:
+        value = self.codec.load(None) if data is None else self.decode(data)
+        if self.timed:
             timestamp = item.timestamp if self._timestamp is None or data is None else epoch_ms(self._timestamp(value))
             if not 0 <= timestamp <= self._latest:
                 self._check(timestamp)
             item.timestamp = timestamp
-        if item.key is None and self._ordered:
-            self._ordered = False
+        if item.key is None and self.expects_keys:
+            self.expects_keys = False
             message = "%s has records with a null key, which run in no order. Give them keys, or set order=."
             self._host.warn_rarely(self, message, self._topic)
         item.value = value
@@ -84,6 +84,10 @@ class Sink(Operator):
         self._routes: dict[str, tuple[Destination, Codec | None, Codec]] = {}
         self._choose = topic if callable(topic) else None
         self._route = None if callable(topic) else self._route_to(topic)
+        # Set if records go out with their keys and headers as they came.
+        self.direct: tuple[Destination, Callable[[Any], bytes]] | None = None
+        if self._route and self._route[1] is None and not headers:
+            self.direct = self._route[0], self._route[2].encode
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         value, key, headers = item.value, item.key, item.headers
@@ -91,7 +95,7 @@ class Sink(Operator):
         if key_codec is not None and key is not None:
             key = key_codec.encode(item.key_codec.decode(key))
         if headers:
-            headers = _passed_on(headers)
+            headers = passed_on(headers)
         if added := self._headers:
             headers = [*headers, *(header_pairs(added(value)) if callable(added) else added)]
         data = codec.encode(value) if value is not None else None if self._nullable else codec.dump(None)
@@ -125,6 +129,6 @@ class Repartition(Operator):
     def apply(self, job: Job, item: Item) -> Operator | None:
         flags = (stamps.LEADS if job.leads else 0) | (stamps.REPLAYED if job.replayed else 0)
         stamp = stamps.encode_stamp(flags, max(DAWN, job.stamp - self._lag), job.task.origin, job.id(item.path))
-        headers = [*_passed_on(item.headers), (stamps.STAMP, stamp)]
+        headers = [*passed_on(item.headers), (stamps.STAMP, stamp)]
         self._destination.send(job, item.key, self._codec.dump(item.value), item.timestamp, headers)
         return None

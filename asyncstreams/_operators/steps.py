@@ -54,6 +54,10 @@ class Step(Call):
 
 
 class Map(Step):
+    def __init__(self, site: Site, function: Callable[[Any], Any]) -> None:
+        super().__init__(site, function)
+        self.maps = True
+
     def apply(self, job: Job, item: Item) -> Operator | None:  # `Call.apply` in one frame, for the commonest step.
         result = self.function(item.value)
         if type(result) is not self._plain_type and self.must_await(result):

@@ -44,6 +44,12 @@ class Buffer:
         self.share_records = max(1, self.most_records // self.tasks)
         self.share_size = max(1, self.most_size // self.tasks)
 
+    def room(self, records: int, size: int) -> tuple[int, int]:
+        """How many more records and bytes a task that holds so many may take, given that it `has_room`."""
+        if records < self.share_records and size < self.share_size:
+            return self.share_records - records, self.share_size - size
+        return self.most_records - self.records, self.most_size - self.size
+
     def has_room(self, records: int, size: int) -> bool:
         if records < self.share_records and size < self.share_size:
             return True

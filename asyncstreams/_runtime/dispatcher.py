@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from asyncstreams._formats.rows import EVENT, WALL
+from asyncstreams._runtime.express import admit_many, line_after, run_line
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
 from asyncstreams._scheduling.job import Item, Job
@@ -53,8 +54,8 @@ class Dispatcher:
         elif task.timeline:
             self._pump_in_time(task.timeline, scope, context, pristine)
         else:
-            for reader in task.readers:
-                if reader.inbox and not self._pump_in_order(reader, scope, context, pristine):
+            for reader in reversed(task.readers):  # Replayed letters go first, or a backlog would starve them.
+                if reader.inbox and self._has_room() and not self._pump_in_order(reader, scope, context, pristine):
                     break
         for reader in task.readers:
             if reader.paused and len(reader.inbox) <= reader.resume_at:
@@ -63,7 +64,15 @@ class Dispatcher:
         task.touch()
 
     def _pump_in_order(self, reader: Reader, scope: Scope, context: Context, pristine: Context) -> bool:
-        """The hot path, for a task that does not follow event time. Says whether the inbox was emptied."""
+        """For a task that does not follow event time. Says whether the inbox was emptied."""
+        express = reader.is_ordinary and not (self._task.state or reader.source.timed or self._task.commons.tracer)
+        if express and not reader.eager:
+            return self._top_up(reader)
+        if express and not self._task.lanes.tails and (line := line_after(reader.source)):
+            run_line(self._task, reader, line, scope, context, pristine)
+            if reader.inbox:
+                self.schedule()
+            return not reader.inbox
         task, inbox, eager, slots = self._task, reader.inbox, reader.eager, self._slots
         state, admit, stopwatch = task.state, task.admit, slots.stopwatch
         job_for = reader.job_for if reader.is_ordinary else reader.open
@@ -83,6 +92,18 @@ class Dispatcher:
                 self.schedule()
                 return False
         return True
+
+    def _top_up(self, reader: Reader) -> bool:
+        """Keeps just enough jobs ready for the slots, so that each runs while it is still in the processor's cache."""
+        task, slots = self._task, self._slots
+        wanted = 32 + (2 * slots.limit - slots.busy) // (len(slots.turns) + 1) - len(task.ready)
+        if wanted > 0:
+            admit_many(task, reader, min(4000, max(wanted, 64)))
+        if reader.inbox and not task.ready and self._has_room():
+            self.schedule()
+        else:
+            self.full = bool(reader.inbox)
+        return not reader.inbox
 
     def _pump_in_time(self, timeline: Timeline, scope: Scope, context: Context, pristine: Context) -> None:
         task, slots, clock, agenda = self._task, self._slots, timeline.clock, timeline.agenda
@@ -132,7 +153,7 @@ class Dispatcher:
         agenda.pop()
         now, first = timeline.clock.time, task.readers[0]
         item = Item(None, key, first.source.key_codec, now, ())
-        job = Job(task, task.id, None, key, None, item, [], key if first.feed.input.order == "key" else b"", found, now)
+        job = Job(task, task.id, None, key, None, item, [], key if first.keyed else first.lane, state=found, time=now)
         job.stamp, job.wall = (due - 1, 0) if clock == EVENT else (now, time)
         return task.admit(job, True, task.ticks, task.next_tick())
 

@@ -49,9 +49,9 @@ class Reader:
         self.head_origin = 0
         self.vouched_to = 0
         self._task = task
-        self._origin = Partition(feed.topic, partition.number)
-        self._keyed = feed.input.order == "key"
-        self._lane = b"" if feed.input.order == "partition" else None
+        self.origin = Partition(feed.topic, partition.number)
+        self.keyed = feed.input.order == "key"
+        self.lane = b"" if feed.input.order == "partition" else None
 
     @property
     def next_offset(self) -> int:
@@ -87,7 +87,7 @@ class Reader:
     def job_for(self, record: Incoming) -> Job:
         key, source = record.key, self.source
         item = Item(record.value, key, source.key_codec, record.timestamp, record.headers)
-        return Job(self._task, self._origin, record, key, source, item, [], key if self._keyed else self._lane)
+        return Job(self._task, self.origin, record, key, source, item, [], key if self.keyed else self.lane)
 
     def open(self, record: Incoming) -> Job | stamps.Watermark:
         """Like `job_for`, for any kind of topic."""

@@ -26,7 +26,8 @@ from asyncstreams._runtime.parking import Parking
 from asyncstreams._runtime.placement import Placement
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
-from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator, advance
+from asyncstreams._scheduling.calls import Call
+from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator, advance, size_of
 from asyncstreams._scheduling.lanes import Lanes
 from asyncstreams._state.cache import State
 from asyncstreams._state.keyed import KeyState, split
@@ -44,6 +45,13 @@ class Start(NamedTuple):
 
 
 class Task:
+    __slots__ = (
+        "__weakref__", "_aside", "_buffer", "_finishing", "_slots", "_tick", "_timers", "_tracer", "background", "blocker", "cadence",
+        "closed", "commons", "consumer", "dirty", "dispatcher", "draining", "finished", "group", "held", "held_size",
+        "holds", "id", "lanes", "number", "origin", "outbox", "parking", "placement", "program", "ran_out", "readers",
+        "ready", "stage", "starting", "state", "ticks", "timeline",
+    )  # fmt: skip
+
     def __init__(
         self,
         commons: Commons,
@@ -86,6 +94,7 @@ class Task:
         self._timers = self.timeline if program.has_timers else None
         if state:
             state.in_use = lambda: {job.key for job in self.jobs()}
+        self._slots.refills[id(self.ready)] = self._ran_dry
         leftovers = commons.leftovers.get(self.id, {})
         for job in leftovers:
             job.behind, leftovers[job] = None, self._after_leftover
@@ -112,33 +121,39 @@ class Task:
             return False
         if self._tracer:
             self._tracer.begin(job)
-        head, wait = job, job.operator
         if job.lane in self.lanes.tails:
-            wait = SUSPENDED
-        elif job.state is not None and (job.state.due <= job.time or job.wall):
+            return self._enlist(job, job, SUSPENDED, book, entry)
+        if job.state is not None and (job.state.due <= job.time or job.wall):
             head, wait = self._run_timers(job, job.state)
-            if wait is None:
-                return False
-        elif eager:
-            if (wait := advance(job)) is None:
-                self._apply(job)
-                return False
-            if self.program.keeps_order and (wait is SUSPENDED or job.call is None) and not getattr(wait, "awaits", 0):
-                self.blocker = job
-        job.book, job.entry, job.since = book, entry, self._slots.loop.time()
-        book[entry] = job
-        record = job.record
-        job.size = size = len(record.value or b"") + len(job.key or b"") if record else 0
-        if job.item.headers:
-            job.size = size = size + sum(len(name) + len(value or b"") for name, value in job.item.headers)
-        self.held += 1
+            return wait is not None and self._enlist(job, head, wait, book, entry)
+        if not eager:
+            return self._enlist(job, job, job.operator, book, entry)
+        if (wait := advance(job)) is None:
+            self._apply(job)
+            return False
+        return self.take_up(job, wait, book, entry)
+
+    def take_up(self, job: Job, wait: Operator | None, book: dict[int, Job], entry: int) -> bool:
+        """The rest of `admit`, for a job that has run in the dispatcher as far as `wait`."""
+        if wait is None:
+            self._apply(job)
+            return False
+        if self.program.keeps_order and not (isinstance(wait, Call) and wait.awaits):
+            self.blocker = job
+        return self._enlist(job, job, wait, book, entry)
+
+    def occupy(self, records: int, size: int) -> None:
+        self.held += records
         self.held_size += size
-        self._buffer.records += 1
+        self._buffer.records += records
         self._buffer.size += size
-        self.lanes.join(job)
-        if wait is not SUSPENDED:
-            self._slots.offer(self.ready, head)
-        return True
+
+    def weigh(self, size: int) -> None:
+        """Accounts for outputs that have been put into the outbox."""
+        outbox = self.outbox
+        outbox.size += size
+        if outbox.size > outbox.mark:
+            outbox.alert()
 
     def finish(self, job: Job) -> None:
         if not self._finishing or job.dropped:
@@ -162,10 +177,11 @@ class Task:
         if job is self.blocker:
             self.blocker = None
         if (size := job.size) >= 0:
+            buffer = self._buffer
             self.held -= 1
             self.held_size -= size
-            self._buffer.records -= 1
-            self._buffer.size -= size
+            buffer.records -= 1
+            buffer.size -= size
 
     def start(self, job: Job) -> None:
         """Makes the first job of a lane ready, or before it the key's first timer that is due."""
@@ -238,6 +254,7 @@ class Task:
 
     def close(self) -> None:
         self.closed = True
+        self._slots.refills.pop(id(self.ready), None)
         leftovers = self.commons.leftovers.get(self.id, {})
         leftovers.update(dict.fromkeys(leftovers))
         self.abandon_calls()
@@ -251,6 +268,16 @@ class Task:
                 getattr(job.call, "close", tuple)()
         if self.timeline:
             self.timeline.close()
+
+    def _enlist(self, job: Job, head: Job, wait: Operator | None, book: dict[int, Job], entry: int) -> bool:
+        job.book, job.entry, job.since = book, entry, self._slots.loop.time()
+        job.size = size_of(job.record) if job.record else 0
+        book[entry] = job
+        self.occupy(1, job.size)
+        self.lanes.join(job)
+        if wait is not SUSPENDED:
+            self._slots.offer(self.ready, head)
+        return True
 
     def _apply(self, job: Job) -> None:
         """Moves a finished job's effects into the open commit."""
@@ -280,6 +307,10 @@ class Task:
         self.cadence.hurry()
         if state.unsaved > state.budget:
             self.hold("state", True)
+
+    def _ran_dry(self) -> None:
+        if self.dispatcher.full:
+            self.dispatcher.schedule()
 
     def _finish_later(self, job: Job) -> None:
         if not job.dead:
@@ -317,7 +348,7 @@ class Task:
         state.put(shelf, slot, None)
         time = row[2] - 1 if row[1] == EVENT else job.time  # The last moment before it fell due.
         item = Item(Due(slot, row), job.key, shelf.key_codec, row[2], ())
-        timer = Job(self, self.id, None, job.key, shelf.on_due, item, [], job.lane, state, time, time)
+        timer = Job(self, self.id, None, job.key, shelf.on_due, item, [], job.lane, state=state, time=time, stamp=time)
         timer.undo, timer.behind, timer.size = [(shelf, slot, row)], job, -1
         return timer
 

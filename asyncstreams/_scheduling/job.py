@@ -19,7 +19,6 @@ from asyncstreams._durations import DAWN
 from asyncstreams._formats import names
 from asyncstreams._state.keyed import KeyState, Undo
 
-
 ROOT: Final = b"\0"  # Starts the path of an item whose id does not depend on the job that made it.
 
 
@@ -50,13 +49,13 @@ class Trial(Struct, eq=False):
 class Operator:
     """One node of a stage, built once per worker."""
 
-    waits = False  # Whether it must be run by a runner, through `Call`.
-
     def __init__(self, name: str, index: int, on_error: str) -> None:
         self.name = name
         self.index = index  # Higher than that of every operator upstream.
         self.on_error = on_error
         self.next: Operator | None = None
+        self.waits = False  # Whether it must be run by a runner, through `Call`.
+        self.maps = False  # Whether it just replaces the value with its function's result.
         self.done = self.failed = self.retried = self.given_up = 0
         self.streak = (0, 0)  # How many were given up in a row, and `done` when the last was.
 
@@ -113,6 +112,10 @@ class Job(Struct, eq=False):
     item: Item
     outputs: list[tuple[Partition, Outgoing]]
     lane: bytes | None
+    book: dict[int, Job] | None = None  # Where it is listed as unfinished, under `entry`.
+    entry: int = 0
+    size: int = 0  # What it takes of the buffer. Negative if it is not counted there at all.
+    since: float = 0.0
     state: KeyState | None = None
     time: int = DAWN  # The task's time at dispatch. The key's timers that are due by then fire first.
     stamp: int = DAWN  # What lateness and expiry are judged by. Above `time` only behind a repartition.
@@ -121,10 +124,6 @@ class Job(Struct, eq=False):
     forks: int = 0
     undo: Undo | None = None  # What the rows that it changed held before.
     behind: Job | None = None  # The next job in its lane.
-    book: dict[int, Job] | None = None  # Where it is listed as unfinished, under `entry`.
-    entry: int = 0
-    size: int = 0
-    since: float = 0.0
     trial: Trial | None = None
     call: Awaitable[Any] | None = None  # What a plain function returned, to be awaited by a runner.
     context: Any = None  # Whatever the current step keeps between its call and the result.
@@ -174,6 +173,13 @@ class Job(Struct, eq=False):
 
     def __repr__(self) -> str:
         return f"<job {self.partition} {self.record.offset if self.record else 'timer'}>"
+
+
+def size_of(record: Incoming) -> int:
+    size = len(record.key or b"") + len(record.value or b"")
+    for name, value in record.headers:
+        size += len(name) + len(value or b"")
+    return size
 
 
 def advance(job: Job) -> Operator | None:

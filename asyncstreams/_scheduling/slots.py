@@ -47,6 +47,7 @@ class Slots:
         self.lent = 0
         self.waking = 0  # Those of them that are about to look for work.
         self.turns: deque[deque[Job]] = deque()  # The ready queues that are not empty.
+        self.refills: dict[int, Callable[[], None]] = {}  # By the id of a ready queue: told when it runs dry.
         self.runners: dict[Runner, None] = {}
         self.idle: list[Runner] = []
         self.surge = 1
@@ -257,12 +258,16 @@ class Runner(Scope):
                 self.job = job = queue.popleft()
                 if queue:
                     turns.append(queue)
+                elif refill := slots.refills.get(id(queue)):
+                    refill()
                 if not slots.waking and turns and slots.busy < slots.limit:
                     slots.wake()
                 if job.dropped or (not job.task.starting and job.task.set_aside(job)):
                     continue
 
-                step: Any = advance(job)
+                step: Any = job.operator
+                if step is None or not step.waits:
+                    step = advance(job)
                 while step is not None and step is not SUSPENDED:
                     tenant = error = result = None
                     item, gate = job.item, step.gate
@@ -282,7 +287,7 @@ class Runner(Scope):
                             slots.watch(deadline)
                     try:
                         if step.declared_async:
-                            result = await step.call(job, item)
+                            result = await (step.function(item.value) if step.maps else step.call(job, item))
                         else:
                             result, job.call = job.call or step.call(job, item), None
                             if step.must_await(result):
@@ -301,7 +306,12 @@ class Runner(Scope):
                         if self._abandoned:
                             step.abandon(job)
                             return False
-                    step = _go_on(job, step, result, error, started)
+                    if error is None and step.maps and not job.todo:  # `_go_on`, for the commonest step.
+                        item.value, job.operator = result, step.next
+                        step.done += 1
+                        step = advance(job)
+                    else:
+                        step = _go_on(job, step, result, error, started)
                 if step is None:
                     job.task.finish(job)
                 if self._interrupted or cancelling() or changed(context, pristine):

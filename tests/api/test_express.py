@@ -1,0 +1,71 @@
+"""The shortcuts for simple stages give exactly what the general path gives."""
+
+import asyncio
+import random
+
+import pytest
+
+from asyncstreams import Retry, Topology
+from asyncstreams._runtime import express
+from asyncstreams.testing import Harness
+
+
+async def later(value):
+    await asyncio.sleep(1)
+    return value
+
+
+def steps(failed):
+    def fails_once(number):
+        if number % 7 == 0 and number not in failed:
+            failed.add(number)
+            raise OSError
+        return number
+
+    return [
+        lambda stream: stream.map(lambda number: number + 1),
+        lambda stream: stream.map(later),
+        lambda stream: stream.filter(lambda number: number % 5),
+        lambda stream: stream.for_each(lambda number: 1 / (number % 11)),
+        lambda stream: stream.map(fails_once, retry=Retry(2, jitter=0)),
+        lambda stream: stream.map(lambda number: later(number) if number % 29 == 0 else number),
+    ]
+
+
+def awkward(number):
+    return {0: None, 1: "x" * 2_000_000, 2: object()}.get(number % 23, number)
+
+
+async def outcome(seed):
+    chance = random.Random(seed)
+    topology = Topology("app", dead_letter="dead")
+    stream = topology.source("in", value=int, order=chance.choice(["key", "key", "partition"]))
+    for step in chance.sample(steps(set()), chance.randrange(4)):
+        stream = step(stream)
+    stream.map(awkward).sink("out", value=chance.choice([object, object | None]))
+    async with Harness(topology, partitions=2, start=10**12) as harness:
+        for number in range(80):
+            await harness.send(
+                "in",
+                chance.choices([number, None, b"{"], [20, 1, 1])[0],
+                key=chance.choice([None, "", "a", "b", "c"]),
+                timestamp=chance.choice([-1, number]),
+                headers=chance.choice([None, {"h": "1", "asyncstreams.step": "x"}]),
+                wait=chance.random() < 0.1,
+            )
+        await harness.advance(500)
+        program = harness._launch.worker.commons.programs[harness._plan.stages[0]]
+        return (
+            sorted(((str(r.key), r.partition, r.value, r.headers) for r in harness.read("out")), key=repr),
+            {key: [r.value for r in harness.read("out") if r.key == key] for key in ("", "a", "b", "c")},
+            sorted((each.id, each.step, each.error.partition(" 0x")[0]) for each in harness.dead_letters),
+            [(each.name, each.done, each.failed) for each in [*program.sources.values(), *program.operators.values()]],
+        )
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_both_paths_agree(seed, monkeypatch):
+    fast = await outcome(seed)
+    monkeypatch.setattr(express, "applies", lambda task, reader: False)
+    assert fast == await outcome(seed)
+    assert fast[0] and fast[2]
