@@ -20,6 +20,7 @@ from asyncstreams._environment import Environment, wall
 from asyncstreams._errors import UsageError
 from asyncstreams._formats import letters, names
 from asyncstreams._graph.topology import Topology
+from asyncstreams._observe.status import Status
 from asyncstreams._record import DeadLetter, GivenHeaders, Record, header_pairs
 from asyncstreams._repeatable import counting_stopwatch, inline
 from asyncstreams._resource import Resource
@@ -173,6 +174,9 @@ class Harness:
         """Every letter that was written, replayed or not."""
         stored = self._stored(self._settings.dead_letter) if self._settings.dead_letter else []
         return [found[1] for _, record in stored if (found := letters.decode(record))]
+
+    def status(self) -> Status:
+        return self._launch.app.status()
 
     async def get(self, store_or_table: Any, key: Any) -> Any:
         return await self._launch.app.get(store_or_table, key)

@@ -19,7 +19,7 @@ from asyncstreams._runtime.background import Outage
 from asyncstreams._runtime.catalog import Catalog
 from asyncstreams._runtime.program import Program
 from asyncstreams._scheduling.gates import Circuits, Gate
-from asyncstreams._scheduling.job import Job
+from asyncstreams._scheduling.job import Job, Operator
 from asyncstreams._scheduling.limits import Limiter
 from asyncstreams._scheduling.slots import Slots
 from asyncstreams._scheduling.turns import Turns
@@ -57,6 +57,12 @@ class Buffer:
 
 
 class Tracer(Protocol):
+    def watch(self, program: Program) -> None:
+        """A task of this program is about to start."""
+
+    def fail(self, job: Job, operator: Operator, error: BaseException) -> None:
+        """The job has no attempt left."""
+
     def begin(self, job: Job) -> None:
         """The job of a record or a tick is about to be admitted."""
 

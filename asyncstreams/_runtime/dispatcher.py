@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from asyncstreams._formats.rows import EVENT, WALL
-from asyncstreams._runtime.express import admit_many, line_after, run_line
+from asyncstreams._runtime import express
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
 from asyncstreams._scheduling.job import Item, Job
@@ -65,14 +65,14 @@ class Dispatcher:
 
     def _pump_in_order(self, reader: Reader, scope: Scope, context: Context, pristine: Context) -> bool:
         """For a task that does not follow event time. Says whether the inbox was emptied."""
-        express = reader.is_ordinary and not (self._task.state or reader.source.timed or self._task.commons.tracer)
-        if express and not reader.eager:
-            return self._top_up(reader)
-        if express and not self._task.lanes.tails and (line := line_after(reader.source)):
-            run_line(self._task, reader, line, scope, context, pristine)
-            if reader.inbox:
-                self.schedule()
-            return not reader.inbox
+        if express.applies(self._task, reader):
+            if not reader.eager:
+                return self._top_up(reader)
+            if not self._task.lanes.tails and (line := express.line_after(reader.source)):
+                express.run_line(self._task, reader, line, scope, context, pristine)
+                if reader.inbox:
+                    self.schedule()
+                return not reader.inbox
         task, inbox, eager, slots = self._task, reader.inbox, reader.eager, self._slots
         state, admit, stopwatch = task.state, task.admit, slots.stopwatch
         job_for = reader.job_for if reader.is_ordinary else reader.open
@@ -98,7 +98,7 @@ class Dispatcher:
         task, slots = self._task, self._slots
         wanted = 32 + (2 * slots.limit - slots.busy) // (len(slots.turns) + 1) - len(task.ready)
         if wanted > 0:
-            admit_many(task, reader, min(4000, max(wanted, 64)))
+            express.admit_many(task, reader, min(4000, max(wanted, 64)))
         if reader.inbox and not task.ready and self._has_room():
             self.schedule()
         else:
@@ -184,5 +184,7 @@ class Dispatcher:
     def _has_room(self) -> bool:
         task = self._task
         if task.parking and not self._buffer.has_room(task.held, task.held_size):
+            if task.parking.recovering:  # It may park nothing before all that was unfinished is back.
+                return True
             task.parking.make_room()
         return self._buffer.has_room(task.held, task.held_size)

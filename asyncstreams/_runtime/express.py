@@ -1,7 +1,9 @@
-"""Two shortcuts for the commonest stage: one with no state, no event time and no tracing.
+"""Shortcuts for the commonest stage: one with no state, no event time and no tracing.
 
-Each does for an ordinary record exactly what `Task.admit` and the operators would, in one loop and with the
-bookkeeping done once per batch. At anything out of the ordinary it makes the record's job, stands it at the
+Each does for an ordinary record exactly what the task and the operators would, in one frame, and where it can with
+the bookkeeping done once per batch.
+
+At anything out of the ordinary it makes the record's job, stands it at the
 operator concerned, and leaves the rest to the general path. `tests/api/test_express.py` holds the two paths equal.
 """
 
@@ -12,7 +14,7 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asyncstreams._broker.protocol import RECORD_OVERHEAD, Incoming
-from asyncstreams._operators.destination import headers_size
+from asyncstreams._operators.destination import Destination, headers_size
 from asyncstreams._operators.edges import Sink, Source, passed_on
 from asyncstreams._operators.steps import Filter, ForEach, Map, Step
 from asyncstreams._runtime.reader import Reader
@@ -30,8 +32,13 @@ class Line(NamedTuple):
     sink: Sink | None
 
 
+def applies(task: Task, reader: Reader) -> bool:
+    return reader.is_ordinary and not (task.state or reader.source.timed or task.commons.tracer)
+
+
 def line_after(source: Source) -> Line | None:
-    steps, operator = [], source.next
+    steps: list[tuple[Step, Callable[[Any], Any], bool, bool]] = []
+    operator = source.next
     while isinstance(operator, Map | Filter | ForEach) and not operator.waits:
         steps.append((operator, operator.function, isinstance(operator, Map), isinstance(operator, Filter)))
         operator = operator.next
@@ -47,7 +54,10 @@ def run_line(task: Task, reader: Reader, line: Line, scope: Scope, context: Cont
         placed, most, latest = destination.placed, destination.limit - RECORD_OVERHEAD, destination.latest
         partitions, queues, room = destination.partitions, outbox.queues, outbox.limit - outbox.size
     scope.job = shown = reader.job_for(inbox[0])  # Stands in for each record in turn, for logs and the status.
+    shown.lane = reader.lane
     finished = written = weight = 0
+    operator: Operator
+    value: Any
     stop: tuple[Operator, Any, BaseException | None, Any] | None = None
     while inbox and not stop:
         shown.record = record = inbox.popleft()
@@ -130,16 +140,12 @@ def _hand_over(
 
 def admit_many(task: Task, reader: Reader, most: int) -> None:
     """Admits up to `most` records whose first step is async. One that is first in its lane is decoded on the way."""
-    inbox, source, tails, ready, book = (
-        reader.inbox,
-        reader.source,
-        task.lanes.tails,
-        task.ready,
-        reader.tracker.unfinished,
-    )
+    inbox, source, book = reader.inbox, reader.source, reader.tracker.unfinished
+    tails, ready = task.lanes.tails, task.ready
     decode, step, key_codec, origin = source.decode, source.next, source.key_codec, reader.origin
     keyed, lane, now = reader.keyed, reader.lane, task.commons.loop.time()
     records, room = task.commons.buffer.room(task.held, task.held_size)
+    operator: Operator | None
     was_ready, admitted, used, decoded = bool(ready), 0, 0, 0
     for admitted in range(1, min(len(inbox), records, most) + 1):  # noqa: B007
         record = inbox.popleft()
@@ -168,3 +174,57 @@ def admit_many(task: Task, reader: Reader, most: int) -> None:
     task.occupy(admitted, used)
     if ready and not was_ready:
         task.commons.slots.turns.append(ready)
+
+
+def add_shortcuts(task: Task) -> None:
+    """Lets the result of a map that leads straight to a sink go there, and its job finish, in one step."""
+    for step in task.program.operators.values() if not task.timeline and applies(task, task.readers[0]) else ():
+        if isinstance(step, Map) and isinstance(step.next, Sink) and step.next.direct:
+            step.shortcut = _finisher(step, step.next, *step.next.direct)
+
+
+def _finisher(step: Map, sink: Sink, destination: Destination, encode: Callable[[Any], bytes]) -> Callable[..., bool]:
+    most = destination.limit - RECORD_OVERHEAD
+
+    def finish(task: Task, job: Job, item: Item, value: Any) -> bool:
+        key, timestamp, headers = item.key, item.timestamp, item.headers
+        number = destination.placed.get(key)
+        if key is None or number is None or value is None or not 0 <= timestamp <= destination.latest:
+            return False
+        if job.outputs or job.book is None or not task.starting or task.blocker:
+            return False
+        try:
+            data = encode(value)
+        except BaseException:  # The sink meets it again, and the error policy applies.
+            return False
+        size = len(key) + len(data)
+        if headers:
+            headers = passed_on(headers)
+            size += headers_size(headers)
+        if size > most:
+            return False
+        outbox, buffer = task.outbox, task.buffer
+        outbox.queues[destination.partitions[number]].append((key, data, timestamp, headers or ()))
+        outbox.size = size = outbox.size + size + RECORD_OVERHEAD
+        if size > outbox.mark:
+            outbox.alert()
+        step.done += 1
+        sink.done += 1
+        task.finished += 1
+        del job.book[job.entry]
+        task.held -= 1
+        buffer.records -= 1
+        task.held_size -= (size := job.size)
+        buffer.size -= size
+        if (following := job.behind) is not None:
+            job.behind = None
+            task.start(following)
+        elif job.lane is not None:
+            del task.lanes.tails[job.lane]
+        if task.dispatcher.full:
+            task.dispatcher.schedule()
+        if not task.dirty:
+            task.touch()
+        return True
+
+    return finish

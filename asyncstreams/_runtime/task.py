@@ -16,6 +16,7 @@ from asyncstreams._formats import names
 from asyncstreams._formats.progress import Progress
 from asyncstreams._formats.rows import EVENT, WALL
 from asyncstreams._operators.stateful import Due
+from asyncstreams._runtime import express
 from asyncstreams._runtime.background import Background
 from asyncstreams._runtime.commons import Commons
 from asyncstreams._runtime.dispatcher import Dispatcher
@@ -46,10 +47,10 @@ class Start(NamedTuple):
 
 class Task:
     __slots__ = (
-        "__weakref__", "_aside", "_buffer", "_finishing", "_slots", "_tick", "_timers", "_tracer", "background", "blocker", "cadence",
-        "closed", "commons", "consumer", "dirty", "dispatcher", "draining", "finished", "group", "held", "held_size",
-        "holds", "id", "lanes", "number", "origin", "outbox", "parking", "placement", "program", "ran_out", "readers",
-        "ready", "stage", "starting", "state", "ticks", "timeline",
+        "__weakref__", "_aside", "_finishing", "_slots", "_tick", "_timers", "_tracer", "background", "blocker",
+        "buffer", "cadence", "closed", "commons", "consumer", "dirty", "dispatcher", "draining", "finished", "group",
+        "held", "held_size", "holds", "id", "lanes", "number", "origin", "outbox", "parking", "placement", "program",
+        "ran_out", "readers", "ready", "stage", "starting", "state", "ticks", "timeline",
     )  # fmt: skip
 
     def __init__(
@@ -86,7 +87,9 @@ class Task:
         self.starting = self._finishing = True
         self._aside: list[Job] = []
         self._tick = 0
-        self._slots, self._buffer, self._tracer = commons.slots, commons.buffer, commons.tracer
+        self._slots, self.buffer, self._tracer = commons.slots, commons.buffer, commons.tracer
+        if self._tracer:
+            self._tracer.watch(program)
         self.dispatcher = Dispatcher(self)
         self.parking = Parking(self, state) if state and self.stage.parks else None
         self.placement = Placement(self) if any(node.kind == "join" for node in self.stage.nodes) else None
@@ -94,6 +97,7 @@ class Task:
         self._timers = self.timeline if program.has_timers else None
         if state:
             state.in_use = lambda: {job.key for job in self.jobs()}
+        express.add_shortcuts(self)
         self._slots.refills[id(self.ready)] = self._ran_dry
         leftovers = commons.leftovers.get(self.id, {})
         for job in leftovers:
@@ -145,8 +149,8 @@ class Task:
     def occupy(self, records: int, size: int) -> None:
         self.held += records
         self.held_size += size
-        self._buffer.records += records
-        self._buffer.size += size
+        self.buffer.records += records
+        self.buffer.size += size
 
     def weigh(self, size: int) -> None:
         """Accounts for outputs that have been put into the outbox."""
@@ -177,7 +181,7 @@ class Task:
         if job is self.blocker:
             self.blocker = None
         if (size := job.size) >= 0:
-            buffer = self._buffer
+            buffer = self.buffer
             self.held -= 1
             self.held_size -= size
             buffer.records -= 1
@@ -241,6 +245,8 @@ class Task:
             self.background.start(wait())
 
     def give_up(self, job: Job, operator: Operator, error: BaseException, attempts: int) -> Operator | None:
+        if self._tracer:
+            self._tracer.fail(job, operator, error)
         return give_up(self.commons, job, operator, error, attempts)
 
     def abandon_calls(self) -> None:
@@ -260,8 +266,8 @@ class Task:
         self.abandon_calls()
         self.background.cancel()
         self.commons.purge_gates()
-        self._buffer.records -= self.held
-        self._buffer.size -= self.held_size
+        self.buffer.records -= self.held
+        self.buffer.size -= self.held_size
         for job in self.jobs():
             job.behind = None  # A long chain would be freed recursively.
             if job.call is not None:

@@ -7,7 +7,7 @@ finishes, which is what makes a record whole.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from heapq import heappop, heappush
 from typing import Any, Final, Protocol
 
@@ -56,6 +56,8 @@ class Operator:
         self.next: Operator | None = None
         self.waits = False  # Whether it must be run by a runner, through `Call`.
         self.maps = False  # Whether it just replaces the value with its function's result.
+        # Given the task, job, item and result, it may do all that is left of the job, and says whether it has.
+        self.shortcut: Callable[..., bool] | None = None
         self.done = self.failed = self.retried = self.given_up = 0
         self.streak = (0, 0)  # How many were given up in a row, and `done` when the last was.
 

@@ -306,12 +306,10 @@ class Runner(Scope):
                         if self._abandoned:
                             step.abandon(job)
                             return False
-                    if error is None and step.maps and not job.todo:  # `_go_on`, for the commonest step.
-                        item.value, job.operator = result, step.next
-                        step.done += 1
-                        step = advance(job)
-                    else:
-                        step = _go_on(job, step, result, error, started)
+                    shortcut = step.shortcut
+                    if shortcut and error is None and not job.todo and shortcut(job.task, job, item, result):
+                        break
+                    step = _go_on(job, step, result, error, started)
                 if step is None:
                     job.task.finish(job)
                 if self._interrupted or cancelling() or changed(context, pristine):
