@@ -96,8 +96,8 @@ def _follow_edges(stage: Stage) -> None:
     for node in stage.nodes:
         if node.input:
             node.key_topic = node.input.topics[0] if node.input.topics else node.name
-            # A table's timestamps move event time only if its changes go somewhere.
-            node.timed = node.input.kind == "table" and any(any(child.children) for child in node.children)
+            # A table's timestamps move event time only if its changes reach something that follows it.
+            node.timed = node.input.kind == "table" and _needs_time(node, stage)
         for number, port in enumerate(node.ports):
             for child in port:
                 child.lag = max(child.lag, node.lag + node.delays.get(number, 0))
@@ -106,6 +106,10 @@ def _follow_edges(stage: Stage) -> None:
         if node.beside and node.timed and node.lag != node.beside.lag:
             node.lag = node.beside.lag = max(node.lag, node.beside.lag)
             _follow_edges(stage)
+
+
+def _needs_time(node: Node, stage: Stage) -> bool:
+    return any(child.timed or child.topic in stage.feeds or _needs_time(child, stage) for child in node.children)
 
 
 def _check(stage: Stage, settings: Settings) -> None:

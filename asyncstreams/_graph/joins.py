@@ -29,7 +29,7 @@ def join_table(
     if isinstance(table, GlobalTable) and right.node.input:
         if on is not None:
             require_plain(on, "on=")
-        build = partial(GlobalJoin, table=right.node, entry=right.node.input, on=on, keep=keep)
+        build = partial(GlobalJoin, table=right.node, entry=right.node.input, on=on, keep_unmatched=keep)
         node = left.graph.add("global_join", label, build, exact=name is not None)
     elif on is not None:
         raise UsageError("on= needs a global_table. To join this table by another key, put key_by on the stream first.")

@@ -2,19 +2,23 @@
 
 A record's window closes once event time is more than `within + grace` past it, and only then is it reported as
 unmatched. Its row stays for another `within`, since a partner that far ahead of it can still be on time.
+
+A late record is counted, but as in Kafka Streams it is not dropped: it meets the rows that are still there.
+Which those are is judged by its stamp, so it does not matter how far behind the sweeping is.
 """
 
 from typing import Any, NamedTuple
 
 from asyncstreams._codecs import codec_for
 from asyncstreams._formats import rows
-from asyncstreams._formats.rows import EVENT, Row, number_at, ordered
+from asyncstreams._formats.rows import EVENT, JoinRow, Row, number_at, ordered
 from asyncstreams._operators.site import Site
 from asyncstreams._operators.stateful import Expiring, write
-from asyncstreams._scheduling.job import Item, Job, Operator
+from asyncstreams._scheduling.job import ROOT, Item, Job, Operator
 from asyncstreams._state.keyed import KeyState
 
 _SIDES = (b"l", b"r")
+_ID_SIZE = 16
 
 
 class JoinShape(NamedTuple):
@@ -28,55 +32,73 @@ class JoinShape(NamedTuple):
 class JoinSide(Expiring):
     """`side` is 0 for the left and 1 for the right. Either can expire the rows of both."""
 
+    late_warning = "Step %s got a late record, %g s behind event time (%d so far). Raise grace, or matches are missed."
+
     def __init__(self, site: Site, shape: JoinShape, side: int) -> None:
         super().__init__(site, shape.name)
         topic = self.shelf.topic
         self._codecs = (codec_for(shape.types[0], f"{topic}.left"), codec_for(shape.types[1], f"{topic}.right"))
-        self._shape = shape
         self._side = side
+        self._within = shape.within
+        self._keeps_unmatched = shape.keeps_unmatched[side]
         self._open_for = shape.within + shape.grace + self.lag + 1
+        self._kept_for = self._open_for + shape.within
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
-        timestamp, within, side = item.timestamp, self._shape.within, self._side
+        timestamp, own_id = item.timestamp, job.id(item.path)
         if timestamp + self._open_for <= job.stamp:
             self.count_late(job, item)
-            return None
-        own, other = self.prefix + _SIDES[side], self.prefix + _SIDES[1 - side]
-        matches = []
-        for slot in state.between(other + ordered(timestamp - within), other + ordered(timestamp + within + 1)):
-            partner, at = rows.unpack_join(state.rows[slot][0]), number_at(slot, len(other))
-            match = item.child(
-                self._pair(side, item.value, self._codecs[1 - side].load(partner.value)), self.tag + slot
-            )
-            match.timestamp = max(timestamp, at)
-            matches.append(match)
-            if partner.owed:
-                self._keep(job, state, slot, at, rows.JoinRow(partner.value, [], owed=False))
-        start = own + ordered(timestamp)
-        last = state.before(own + ordered(timestamp + 1))
-        count = number_at(last, len(start)) + 1 if last is not None and last.startswith(start) else 0
-        owed = self._shape.keeps_unmatched[side] and not matches
-        kept = rows.JoinRow(self._codecs[side].dump(item.value), list(item.headers) if owed else [], owed)
-        self._keep(job, state, start + ordered(count), timestamp, kept)
-        for match in matches:
-            job.fork(self.next, match)
+        results = [self._match(job, item, state, slot, own_id) for slot in self._partners(state, timestamp, job.stamp)]
+        owed = self._keeps_unmatched and not results
+        if owed and timestamp + self._open_for <= job.time:
+            owed, results = False, [self._result(item, self._side, (item.value, own_id), (None, b""))]
+        if timestamp + self._kept_for > job.time:
+            kept = JoinRow(self._codecs[self._side].dump(item.value), list(item.headers) if owed else [], owed)
+            self._keep(job, state, self._free_slot(state, timestamp) + own_id, kept)
+        for result in results:
+            job.fork(self.next, result)
         return None
 
     def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
         kept = rows.unpack_join(row[0])
-        if not kept.owed:
-            return None
-        at = len(self.prefix)
-        side, timestamp = _SIDES.index(slot[at : at + 1]), number_at(slot, at + 1)
-        value = self._codecs[side].load(kept.value)
-        self._keep(job, state, slot, timestamp, rows.JoinRow(kept.value, [], owed=False))
-        item.value, item.timestamp, item.headers = self._pair(side, value, None), timestamp, kept.headers
-        return self.next
+        if kept.owed:
+            side = _SIDES.index(slot[len(self.prefix) : len(self.prefix) + 1])
+            own = (self._codecs[side].load(kept.value), slot[-_ID_SIZE:])
+            self._keep(job, state, slot, JoinRow(kept.value, [], owed=False))
+            item.timestamp, item.headers = self._timestamp(slot), kept.headers
+            job.fork(self.next, self._result(item, side, own, (None, b"")))
+        return None
 
-    def _keep(self, job: Job, state: KeyState, slot: bytes, timestamp: int, kept: rows.JoinRow) -> None:
-        due = timestamp + self._open_for + (0 if kept.owed else self._shape.within)
+    def _partners(self, state: KeyState, timestamp: int, stamp: int) -> list[bytes]:
+        other = self.prefix + _SIDES[1 - self._side]
+        earliest = max(timestamp - self._within, stamp - self._kept_for + 1)
+        return state.between(other + ordered(earliest), other + ordered(timestamp + self._within + 1))
+
+    def _match(self, job: Job, item: Item, state: KeyState, slot: bytes, own_id: bytes) -> Item:
+        partner = rows.unpack_join(state.rows[slot][0])
+        if partner.owed:
+            self._keep(job, state, slot, JoinRow(partner.value, [], owed=False))
+        other = (self._codecs[1 - self._side].load(partner.value), slot[-_ID_SIZE:])
+        match = self._result(item, self._side, (item.value, own_id), other)
+        match.timestamp = max(item.timestamp, self._timestamp(slot))
+        return match
+
+    def _result(self, item: Item, side: int, own: tuple[Any, bytes], other: tuple[Any, bytes]) -> Item:
+        """Its id comes from those of both records, since a rerun may take them in the other order."""
+        (left, left_id), (right, right_id) = (other, own) if side else (own, other)
+        result = item.child((left, right), b"")
+        result.path = b"%s%s%s+%s" % (ROOT, self.prefix, left_id, right_id)
+        return result
+
+    def _free_slot(self, state: KeyState, timestamp: int) -> bytes:
+        """Records with one timestamp are numbered, to keep them in the order in which they came."""
+        side = self.prefix + _SIDES[self._side]
+        start, last = side + ordered(timestamp), state.before(side + ordered(timestamp + 1))
+        return start + ordered(number_at(last, len(start)) + 1 if last and last.startswith(start) else 0)
+
+    def _keep(self, job: Job, state: KeyState, slot: bytes, kept: JoinRow) -> None:
+        due = self._timestamp(slot) + (self._open_for if kept.owed else self._kept_for)
         write(job, state, self.shelf, slot, (rows.pack(kept), EVENT, due))
 
-    @staticmethod
-    def _pair(side: int, own: Any, other: Any) -> tuple[Any, Any]:
-        return (other, own) if side else (own, other)
+    def _timestamp(self, slot: bytes) -> int:
+        return number_at(slot, len(self.prefix) + 1)

@@ -51,6 +51,7 @@ class Stateful(Operator):
     """An operator with one shelf, named after it. `update` writes rows as it goes and forks items only at its end."""
 
     codec: Codec
+    late_warning = "Step %s left out a late record, %g s behind event time (%d so far). Raise grace to count it."
 
     def __init__(self, site: Site, name: str | None = None) -> None:
         super().__init__(*site.identity)
@@ -82,10 +83,7 @@ class Stateful(Operator):
         if job.replayed:
             raise StillLate(f"The record is {behind:g} s behind event time, and its window in {self.name} has closed.")
         self.late += 1
-        message = (
-            "Step %s left out a late record, %g s behind event time (%d so far). Raise grace to count such records."
-        )
-        self._host.warn_rarely(self, message, self.name, behind, self.late)
+        self._host.warn_rarely(self, self.late_warning, self.name, behind, self.late)
 
 
 class OnDue(Operator):
@@ -99,10 +97,13 @@ class OnDue(Operator):
         state = state_of(job)
         kept = len(job.undo or ())
         try:
-            return self._owner.expire(job, item, state, *item.value)
+            following = self._owner.expire(job, item, state, *item.value)
         except BaseException:
             state.roll_back(job.undo or [], kept)
             raise
+        # The window has closed even if its result is skipped further on, so nothing is left to undo.
+        job.undo = [(shelf, slot, state.rows.get(slot)) for shelf, slot, _ in job.undo or ()]
+        return following
 
 
 class Expiring(Stateful):

@@ -7,7 +7,7 @@ from asyncstreams._codecs import Codec, codec_for
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, ordered
 from asyncstreams._operators.site import Site
 from asyncstreams._operators.stateful import Expiring, Stateful, write
-from asyncstreams._plan import Input, Node
+from asyncstreams._plan import Input, Node, Stage
 from asyncstreams._scheduling.job import Item, Job, Operator
 from asyncstreams._state.keyed import KeyState
 
@@ -51,24 +51,22 @@ class TopicTable(Expiring):
     """Keeps the latest value of each key, as the bytes that it came in.
 
     A repartition delivers records out of time order, so a table beside one cannot be kept in step with it. An update
-    that is ahead of the task's time is then held as a version, which a lookup sees if its stamp has reached it, and
-    which replaces the key's value when it falls due.
+    whose stamp is ahead of the task's time is then held as a version. A lookup sees it if its own stamp is as high,
+    and it replaces the key's value when it falls due.
     """
 
     def __init__(self, site: Site, entry: Input) -> None:
         super().__init__(site)
         self.codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
-        self._versioned = any(other.kind == "repartition" for _, other in site.stage.entries)
+        self._versioned = _reads_repartition(site.stage)
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         data = job.record.value if job.record else None
-        versions = state.between(self.prefix + b"\0", self.prefix + _END) if self._versioned else ()
-        if self._versioned and not job.current and (versions or item.timestamp > job.time):
-            due = max(item.timestamp, state.rows[versions[-1]][2]) if versions else item.timestamp
-            row = (b"" if data is None else b"=" + data, EVENT, due)
-            write(job, state, self.shelf, self.prefix + ordered(due), row)
+        if self._versioned and not job.current and job.stamp > job.time:
+            version = (b"" if data is None else b"=" + data, EVENT, job.stamp)
+            write(job, state, self.shelf, self.prefix + ordered(job.stamp), version)
         else:
-            for slot in versions:
+            for slot in state.between(self.prefix + b"\0", self.prefix + _END) if self._versioned else ():
                 write(job, state, self.shelf, slot, None)
             write(job, state, self.shelf, self.prefix, None if data is None else (data, NO_CLOCK, 0))
         return self.next
@@ -89,23 +87,24 @@ def _value_in(rows: dict[bytes, Row], prefix: bytes, slot: bytes | None) -> byte
     return data if slot == prefix else data[1:] if data else None
 
 
-class TableJoin(Operator):
-    def __init__(self, site: Site, table: Node, codec: Callable[[Site], Codec], keep_unmatched: bool) -> None:
+def _reads_repartition(stage: Stage) -> bool:
+    return any(entry.kind == "repartition" for _, entry in stage.entries)
+
+
+class Lookup(Operator):
+    """Pairs a record with a table's value, which a subclass finds."""
+
+    def __init__(self, site: Site, codec: Codec, keep_unmatched: bool) -> None:
         super().__init__(*site.identity)
-        self._prefix = site.shelves[table.name].prefix
-        self._codec = codec(site)
+        self._codec = codec
         self._keep_unmatched = keep_unmatched
-        self._versioned = table.kind == "table" and any(entry.kind == "repartition" for _, entry in site.stage.entries)
         self._tag = site.tag
 
-    def apply(self, job: Job, item: Item) -> Operator | None:
-        data = None
-        if (state := job.state) is not None:
-            slot = state.before(self._prefix + ordered(job.stamp + 1)) if self._versioned else self._prefix
-            data = _value_in(state.rows, self._prefix, slot)
-        return self._pair(item, data)
+    def find(self, job: Job, item: Item) -> bytes | None:
+        raise NotImplementedError
 
-    def _pair(self, item: Item, data: bytes | None) -> Operator | None:
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        data = self.find(job, item)
         if data is None and not self._keep_unmatched:
             return None
         item.value = (item.value, None if data is None else self._codec.decode(data))
@@ -113,19 +112,32 @@ class TableJoin(Operator):
         return self.next
 
 
-class GlobalJoin(TableJoin):
-    def __init__(self, site: Site, table: Node, entry: Input, on: Callable[[Any], Any] | None, keep: bool) -> None:
-        Operator.__init__(self, *site.identity)
-        self._table = site.host.global_tables[table]
-        self._codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
-        self._key_codec = codec_for(entry.key, entry.topics[0], is_key=True)
-        self._keep_unmatched = keep
-        self._on = on
-        self._tag = site.tag
+class TableJoin(Lookup):
+    def __init__(self, site: Site, table: Node, codec: Callable[[Site], Codec], keep_unmatched: bool) -> None:
+        super().__init__(site, codec(site), keep_unmatched)
+        self._prefix = site.shelves[table.name].prefix
+        self._versioned = table.kind == "table" and _reads_repartition(site.stage)
 
-    def apply(self, job: Job, item: Item) -> Operator | None:
+    def find(self, job: Job, item: Item) -> bytes | None:
+        if (state := job.state) is None:
+            return None
+        slot = state.before(self._prefix + ordered(job.stamp + 1)) if self._versioned else self._prefix
+        return _value_in(state.rows, self._prefix, slot)
+
+
+class GlobalJoin(Lookup):
+    def __init__(
+        self, site: Site, table: Node, entry: Input, on: Callable[[Any], Any] | None, keep_unmatched: bool
+    ) -> None:
+        codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
+        super().__init__(site, codec, keep_unmatched)
+        self._table = site.host.global_tables[table]
+        self._key_codec = codec_for(entry.key, entry.topics[0], is_key=True)
+        self._on = on
+
+    def find(self, job: Job, item: Item) -> bytes | None:
         key = item.key
         if self._on is not None:
             wanted = self._on(item.value)
             key = None if wanted is None else self._key_codec.encode(wanted)
-        return self._pair(item, None if key is None else self._table.get(key))
+        return None if key is None else self._table.get(key)

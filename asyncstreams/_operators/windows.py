@@ -10,6 +10,7 @@ from typing import Any
 
 from asyncstreams._codecs import codec_for
 from asyncstreams._durations import utc
+from asyncstreams._formats import names
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, number_at, ordered
 from asyncstreams._operators.site import Site
 from asyncstreams._operators.stateful import Expiring, write
@@ -45,6 +46,8 @@ class Windows(Expiring):
             return None
         start, end, data = window
         item.value, item.timestamp = Windowed(utc(start), utc(end), self.codec.decode(data)), max(0, end - 1)
+        # A window closes once, so its id leaves out the total, which a rerun may fold in another order.
+        job.seed = names.row_id(self.shelf.topic, job.task.number, job.key or b"", slot, b"")
         return self.final
 
     def read(self, rows: dict[bytes, Row], time: int) -> object:
@@ -110,7 +113,7 @@ class HoppingWindows(Windows):
 
 
 class SessionWindows(Windows):
-    """The sub is the end and then the start. Sessions never overlap."""
+    """The sub is the end and then the start. Open sessions never overlap, so that is the order of both."""
 
     def __init__(self, site: Site, accumulator: Accumulator, shape: Session) -> None:
         super().__init__(site, accumulator)
@@ -171,24 +174,22 @@ class SlidingWindows(Windows):
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         enters, leaves = max(item.timestamp, self._size), item.timestamp + self._size + 1
-        first = max(enters, job.stamp - self._open_for + 1)
-        if first > leaves:
+        first = max(enters, job.stamp - self._open_for + 1)  # The end of the earliest open window that can hold it.
+        low, high = self.prefix + ordered(first), self.prefix + ordered(leaves)
+        if first > enters and not any(state.rows[slot][0][0] & _REAL for slot in state.between(low, high)):
             return self.miss(job, item)
-        self._split(job, state, leaves, _REAL)
-        if first == leaves:
-            return self.miss(job, item)
+        opened = self._split(job, state, leaves, _REAL)
         self._split(job, state, first, _REAL if first == enters else 0)
         changes = []
-        for slot in state.between(self.prefix + ordered(first), self.prefix + ordered(leaves)):
+        for slot in state.between(low, high):
             data, _, due = state.rows[slot]
             total = self.accumulator.fold(self.codec, data[1:] if data[0] & _FILLED else None, item.value)
             write(job, state, self.shelf, slot, (bytes([data[0] | _FILLED]) + self.dump(total), EVENT, due))
             if data[0] & _REAL:
                 end = number_at(slot, len(self.prefix))
                 changes.append((end - self._size, end, total))
-        if not changes:
-            self.count_late(job, item)
-            return self.too_late
+        if opened and (window := self.contents(high, state.rows[high])):  # Newer records came first, and are in it.
+            changes.append((window[0], window[1], self.codec.decode(window[2])))
         self.changed(job, item, changes)
         return None
 
@@ -203,17 +204,18 @@ class SlidingWindows(Windows):
         end = number_at(slot, len(self.prefix))
         return (end - self._size, end, row[0][1:]) if row[0][0] == _FILLED | _REAL else None
 
-    def _split(self, job: Job, state: KeyState, end: int, real: int) -> None:
-        """Makes sure that a step starts at `end`."""
+    def _split(self, job: Job, state: KeyState, end: int, real: int) -> bool:
+        """Makes sure that a step starts at `end`, and says whether that changed anything."""
         slot = self.prefix + ordered(end)
         if (row := state.rows.get(slot)) is not None:
             data = row[0]
             if data[0] & real == real:
-                return
+                return False
         else:
             previous = self._before(state, slot)
             data = b"\0" if previous is None else state.rows[previous][0]
         write(job, state, self.shelf, slot, (bytes([data[0] & _FILLED | real]) + data[1:], EVENT, end + self._open_for))
+        return True
 
     def _before(self, state: KeyState, slot: bytes) -> bytes | None:
         previous = state.before(slot)

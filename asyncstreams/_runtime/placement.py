@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 _HASHES: dict[str, Callable[[bytes], int]] = {"murmur2": murmur2, "CRC32": zlib.crc32}
 _KEYS_CHECKED = 200
 _CERTAIN = 10_000  # The odds against so many keys fitting a hash by chance.
-_FIX = "Put key_by on the stream to repartition it, or make the producers use the same partitioner (murmur2_random)."
+_FIX = (
+    "Repartition the stream with key_by, read the table with global_table, "
+    "or give all producers the same partitioner (murmur2_random in librdkafka)."
+)
 
 
 class Placement:
@@ -34,7 +37,7 @@ class Placement:
 
     def check(self, reader: Reader, key: bytes) -> None:
         keys = self._keys.get(reader)
-        if keys is None or len(keys) >= _KEYS_CHECKED or len(self._keys) < 2:
+        if keys is None or key in keys or len(keys) >= _KEYS_CHECKED or len(self._keys) < 2:
             return
         keys.add(key)
         fitting = [name for name in self._fitting[reader] if _HASHES[name](key) % self._count == self._task.number]

@@ -1,4 +1,9 @@
-"""Event time for one task: which input goes next, the stamps, due timers and the watermarks that it sends."""
+"""Event time for one task: which input goes next, and the stamp that each record gets.
+
+Time moves here and nowhere else, as records are dispatched and in the order of their offsets. A job carries what
+it was told, so it gives the same result whenever it runs. Commits store the stamps of unfinished records, and
+after a crash those go first, with the stamps that they had.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from asyncstreams._codecs import Pending
 from asyncstreams._durations import DAWN, NEVER
-from asyncstreams._formats import stamps
 from asyncstreams._formats.progress import Progress
-from asyncstreams._formats.stamps import BEHIND, BUSY, IDLE, Watermark
+from asyncstreams._formats.stamps import BEHIND, IDLE, Watermark
 from asyncstreams._runtime.reader import Reader
+from asyncstreams._runtime.watermarks import Announcer, Upstream, channel
 from asyncstreams._scheduling.job import Job
 from asyncstreams._scheduling.stream_time import StreamTime
 from asyncstreams._state.agenda import Agenda
@@ -27,29 +32,38 @@ class Timeline:
         self._task = task
         self._commons = task.commons
         self._readers = sorted(task.readers, key=lambda reader: not reader.is_table)  # Tables win ties.
-        self._inputs = [reader for reader in task.readers if not reader.feed.replays]
-        self._streams = [reader for reader in self._inputs if reader.is_ordinary and not reader.is_table]
+        self.inputs = [reader for reader in task.readers if not reader.feed.replays]
+        self._streams = [reader for reader in self.inputs if reader.is_ordinary and not reader.is_table]
+        # A table that is only looked up does not move time. It has a greatest timestamp of its own.
+        self._table_highs = {
+            reader: reader.tracker.recovered.high
+            for reader in self.inputs
+            if reader.is_table and not reader.feed.node.timed
+        }
         # An input whose offset was reset has no time, and takes the task's back with it.
-        saved = [reader.tracker.recovered for reader in self._inputs]
-        self.clock = StreamTime(min(each.time for each in saved), min(each.high for each in saved), saved[0].upstream)
+        saved = [reader.tracker.recovered for reader in self.inputs if reader not in self._table_highs]
+        self.clock = StreamTime(
+            min((each.time for each in saved), default=DAWN),
+            min((each.high for each in saved), default=DAWN),
+            self.inputs[0].tracker.recovered.upstream,
+        )
         self.agenda = task.state.agenda if task.state and task.program.has_timers else Agenda(complete=True)
         self.wall_agenda = task.state.wall_agenda if task.state and task.program.has_timers else Agenda(complete=True)
         self.wall_time = self._commons.environment.wall()  # Wall timers up to this are to fire.
         self.recovering = any(reader.recovering for reader in task.readers)
         self._must_vouch = False
         self._seen = self.clock.time  # How far the repartitioned inputs have shown event time to be.
-        self._said: dict[str, Watermark] = {}
+        self._announcer = Announcer(task, self)
         self._alarm: tuple[int, asyncio.TimerHandle] | None = None
         self._idle = max((reader.feed.input.idle or 0 for reader in self._streams), default=0)
-        self._quiet: tuple[float, int | None] = (self._commons.loop.time(), None)  # Since when, and `high` then.
-        self._moves_time = {reader: not reader.is_table or reader.feed.node.timed for reader in self._inputs}
+        self._quiet: tuple[float, int | None] = (self._commons.loop.time(), None)  # Since when, and the time then.
         self.follow_layout()
         if self._idle:
             task.background.start(self._keep_drifting())
 
     def follow_layout(self) -> None:
-        self._upstream = self._commons.catalog.layout.upstream(self._task.stage)
-        self.clock.expect(self._upstream)
+        self._upstream = Upstream(self._commons.catalog.layout, [reader.feed.topic for reader in self.inputs])
+        self.clock.expect(self._upstream.channels)
         self._must_vouch = self.clock.any_idle
 
     def heard_from(self, reader: Reader) -> None:
@@ -70,7 +84,7 @@ class Timeline:
                     return None
             elif best is None or reader.head_time < best.head_time:
                 best = reader
-        return self._with_upstream(best) if self._upstream else best
+        return self._with_upstream(best) if self._upstream.channels else best
 
     def stamp(self, reader: Reader, job: Job, offset: int) -> None:
         """Moves time on by a record that is about to be admitted, and tells the job."""
@@ -78,14 +92,16 @@ class Timeline:
         if self.recovering and (saved := reader.tracker.recovered.stamps.get(offset)):
             job.time, job.stamp, job.leads = *saved, False
             return
-        if reader.is_ordinary:
-            moves = self._moves_time[reader] and reader.head_time != DAWN
-            job.stamp = clock.observe(reader.head_time) if moves else max(clock.time, clock.high)
-            job.current = clock.upstream == IDLE
-        else:
+        if not reader.is_ordinary:
             if job.leads:
-                clock.hear(reader.head_origin, job.stamp)
+                clock.hear(channel(reader.head_origin, reader.feed.topic), job.stamp)
             job.stamp = max(job.stamp, clock.time)
+        elif reader in self._table_highs:
+            self._table_highs[reader] = high = max(self._table_highs[reader], reader.head_time)
+            job.stamp = max(high, clock.time)
+        else:
+            job.stamp = clock.observe(reader.head_time)
+        job.current = clock.upstream == IDLE
         job.time = time = clock.time
         job.leads = not task.held and time == job.stamp and self.agenda.earliest > time and not task.parked
 
@@ -113,41 +129,30 @@ class Timeline:
         )
         if busy or self.recovering or "rebalance" in task.holds:
             self._quiet = (now, None)
-        elif self._idle and now > since + self._idle and clock.high != DAWN:
-            self._quiet = (since, base := clock.high if base is None else base)
+        elif self._idle and now > since + self._idle and (last := max(clock.time, clock.high)) != DAWN:
+            self._quiet = (since, base := last if base is None else base)
             if (time := base + round((now - since - self._idle) * 1000)) > clock.high:
                 clock.observe(time)
-                if task.stage.feeds or self.timers_due:
+                # This also gets the new time committed, so that a restart does not set a waiting timer back.
+                if task.stage.feeds or self.agenda.earliest != NEVER:
                     task.dispatcher.schedule()
 
     def run_out(self) -> None:
-        if any(reader.is_ordinary for reader in self._inputs):
+        if any(reader.is_ordinary for reader in self.inputs):
             self.clock.observe(END_OF_TIME)
             self._task.dispatcher.schedule()
 
     def save(self, reader: Reader, progress: Progress) -> None:
         stamped = {offset: (job.time, job.stamp) for offset, job in reader.tracker.unfinished.items()}
         progress.stamps = stamped | progress.stamps
-        progress.time, progress.high = self.clock.time, self.clock.high
-        if reader is self._inputs[0]:
+        progress.time, progress.high = self.clock.time, self._table_highs.get(reader, self.clock.high)
+        if reader is self.inputs[0]:
             progress.upstream = dict(self.clock.marks)
             progress.timers_due = self.timers_due or bool(self._task.ticks)
 
     def announce(self) -> None:
-        """Adds a watermark to every partition downstream, behind the outputs that it covers."""
-        task, now = self._task, self._commons.environment.wall()
-        topics = [topic for topic, stage in task.stage.feeds.items() if stage.timed]
-        if self.recovering or not topics:
-            return
-        time, state, read = self._watermark(), self._state(), sum(reader.next_offset for reader in self._inputs)
-        lags = {node.topic: node.lag for node in task.stage.nodes if node.kind == "repartition"}
-        for topic in topics:
-            mark = Watermark(task.origin, max(DAWN, time - lags[topic]), state, read if state == IDLE else 0)
-            if mark != self._said.get(topic):
-                self._said[topic] = mark
-                record = (None, None, now, [(stamps.WATERMARK, stamps.encode_watermark(mark))])
-                for partition in self._commons.destination(topic).partitions:
-                    task.outbox.queues[partition].append(record)
+        if not self.recovering:
+            self._announcer.announce()
 
     def close(self) -> None:
         if self._alarm:
@@ -159,6 +164,7 @@ class Timeline:
         record = reader.inbox[0]
         head = reader.job_for(record) if reader.is_ordinary else reader.open(record)
         if isinstance(head, Watermark):
+            head = head._replace(origin=channel(head.origin, reader.feed.topic))
             reader.head_time = head.time
         elif not reader.is_ordinary:
             reader.head_time = DAWN if reader.feed.replays else head.stamp
@@ -187,6 +193,7 @@ class Timeline:
         )
 
     def _with_upstream(self, best: Reader | None) -> Reader | None:
+        """Checks who is idle before news is believed, and keeps a source in step with a repartition that lags."""
         if best is not None and best.next_offset >= best.vouched_to:
             self._must_vouch |= self.clock.any_idle or (isinstance(best.head, Watermark) and best.head.state == IDLE)
         if self._must_vouch:
@@ -201,29 +208,12 @@ class Timeline:
     async def _vouch(self) -> None:
         commons, upstream = self._commons, self._upstream
         received = [reader.position for reader in self._readers]
-        partitions = [partition for inputs in upstream.values() for partition in inputs]
+        partitions = sorted(upstream.partitions)
         committed = commons.settings.isolation_level == "read_committed"
         ends = await commons.outage.outlast(lambda: commons.broker.end_offsets(partitions, committed=committed))
-        self.clock.vouch({origin: sum(ends[each] for each in inputs) for origin, inputs in upstream.items()})
+        self.clock.vouch(upstream.to_read(ends))
         for reader, position in zip(self._readers, received, strict=True):
             reader.vouched_to = position
-
-    def _watermark(self) -> int:
-        task = self._task
-        firsts = (next(iter(reader.tracker.unfinished.values()), None) for reader in task.readers)
-        return min(
-            self.clock.time,
-            self.agenda.earliest - 1,
-            task.parking.floor if task.parking else NEVER,
-            *(job.time for job in firsts if job),
-            *(min(job.time, job.stamp) for job in task.ticks.values()),
-        )
-
-    def _state(self) -> int:
-        task = self._task
-        if any(reader.inbox or reader.lagging for reader in self._inputs):
-            return BEHIND
-        return min(self.clock.upstream, BUSY if task.held or task.parked or self.timers_due else IDLE)
 
     def _ring(self) -> None:
         self._alarm = None

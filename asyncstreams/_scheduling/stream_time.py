@@ -5,7 +5,8 @@ tasks, leaving out those that are idle, and their greatest when all are.
 
 A task's word that it is idle is not enough: it may have crashed since, or records may have reached it a moment
 later, and they would all turn late. So an idle watermark says how far its task had read, and it counts only if
-the end offsets of that task's inputs, looked up after the news in hand arrived, are no further.
+the end offsets of that task's inputs, and of all before them, are no further. They are looked up after the news
+in hand arrived.
 """
 
 from collections.abc import Iterable, Mapping
@@ -32,7 +33,7 @@ class StreamTime:
         self.vouch(dict.fromkeys(self.marks, NEVER))
 
     def vouch(self, ends: dict[int, int]) -> None:
-        """Takes the summed end offsets of each upstream task's inputs."""
+        """Takes how far each upstream task must have read to be idle."""
         self._ends = ends
         self._settle()
 
