@@ -27,6 +27,7 @@ class Background:
             task.cancel()
 
     async def stop(self) -> None:
+        """Cancels before it first waits, so cancelling this leaves nothing running for long."""
         while self._running:
             self.cancel()
             await asyncio.wait(list(self._running))

@@ -7,7 +7,7 @@ commits, and leaves running calls alone. `assigned` closes the tasks that moved 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from asyncstreams._broker.protocol import Consumer, Fetched, Partition, Share
@@ -24,6 +24,7 @@ from asyncstreams._scheduling import assignor
 log = logging.getLogger("asyncstreams")
 
 _REVOKE_TIMEOUT = 10
+_NO_GENERATION = -2  # The next one never follows on from it.
 _STORM = 20  # Rebalances within a minute.
 
 
@@ -44,7 +45,7 @@ class Membership:
         self._background = Background(commons.fail)
         self._runs: dict[Partition, asyncio.Task[None]] = {}
         self._by_partition: dict[Partition, Tenure] = {}
-        self._generation = -2
+        self._generation = _NO_GENERATION
         self._started = commons.environment.wall()
         self._unstarted: set[Partition] = set()
         self._recent: list[float] = []
@@ -85,10 +86,11 @@ class Membership:
     async def close(self) -> None:
         for tenure in self.tenures.values():
             tenure.end(Stale("the worker is stopping"))
-        await self._background.stop()
-        if hasattr(self, "plain"):
-            await self.plain.close()
-            await self.consumer.close()
+        async with AsyncExitStack() as stack:  # Each part is closed even if this is cancelled.
+            if hasattr(self, "plain"):
+                stack.push_async_callback(self.consumer.close)
+                stack.push_async_callback(self.plain.close)
+            await self._background.stop()
 
     def describe(self) -> bytes:
         commons, layout = self._commons, self._commons.catalog.layout
@@ -102,7 +104,7 @@ class Membership:
             self._generation,
             commons.settings.advertise,
         )
-        self._offered = layout
+        self._offered, self._gist = layout, offer.gist
         return membership.encode(offer)
 
     def assign(self, members: Mapping[str, bytes], partition_counts: Mapping[str, int]) -> Mapping[str, Share]:
@@ -124,7 +126,12 @@ class Membership:
 
     def assigned(self, share: Share, generation: int) -> None:
         unbroken, self._generation = generation == self._generation + 1, generation
-        self.terms = terms = membership.decode_terms(share.data)
+        terms = membership.decode_terms(share.data)
+        if terms.answers not in ("", self._gist):  # A static member is handed the share of the process before it.
+            self._generation = _NO_GENERATION
+            self.subscribe()
+            return
+        self.terms = terms
         wanted = self._tasks_in(share)
         self._offered.check_partitions(self._offered.counts | terms.counts)
         self._commons.catalog.layout.counts |= terms.counts

@@ -4,6 +4,9 @@ Parking a record finishes its offset, in the same transaction that stores it. Wh
 records join the queue and its timers wait. Records come back a page at a time into room of their own, and stay
 stored until they finish, so one that is still stuck can simply be dropped again to give other keys a turn.
 
+A key's unfinished offsets always come before its queue. So after a takeover they go ahead of it, and until all
+of them are back in their lanes, nothing is parked from a lane or loaded into one.
+
 Each stored record falls due, on a clock that never fires, at the earliest event time that it holds back. The least
 of those is the floor under the task's watermark.
 """
@@ -18,7 +21,7 @@ from asyncstreams._durations import DAWN, NEVER
 from asyncstreams._formats import Unreadable, rows
 from asyncstreams._formats.rows import PARKED_KEY, PARKED_RECORD, ParkedQueue, ParkedRecord, ordered
 from asyncstreams._runtime.layout import PARKED
-from asyncstreams._runtime.reader import Copy
+from asyncstreams._runtime.reader import Copy, Reader
 from asyncstreams._scheduling.job import Job
 from asyncstreams._state.cache import State
 from asyncstreams._state.keyed import KeyState
@@ -57,17 +60,20 @@ class Parking:
         self._unsaved_floors = [min(self._unsaved_floors), NEVER]
 
     async def saved(self) -> None:
-        first = await self._state.offload(self._state.disk.dues, PARKED_RECORD, (DAWN, b""), 1) if self.count else []
-        self._saved_floor, self._unsaved_floors[0] = first[0][0] if first else NEVER, NEVER
+        await self._read_floor()
+        self._unsaved_floors[0] = NEVER
         self.wake()
 
     def can_take(self, job: Job, state: KeyState) -> bool:
         """False for a record too large to store, which must wait until its key's queue is empty."""
-        return self._queue_slot not in state.rows or self._fits(job)
+        return self._queue_slot not in state.rows or self._fits(job) or self._is_recovered(job)
 
     def take(self, job: Job, book: dict[int, Job]) -> bool:
         """Parks a new job if its key has a queue."""
         if job.state is None or self._queue_slot not in job.state.rows:
+            return False
+        if self._is_recovered(job):
+            self.wake()
             return False
         if job.record is not None:  # A tick is dropped. The key is looked at again as its records finish.
             queue = rows.unpack_queue(job.state.rows[self._queue_slot][0])
@@ -87,10 +93,15 @@ class Parking:
         if self.count and job.behind is None:
             self.wake()
 
+    @property
+    def recovering(self) -> bool:
+        """While true, records are admitted whatever the buffer holds. They all fitted the last owner's."""
+        return any(reader.recovering for reader in self._task.readers)
+
     def make_room(self) -> None:
         """Parks the longest lanes until half the buffer is free. That helps only if no job is waiting for a slot."""
         task, now = self._task, self._task.commons.loop.time()
-        if task.ready or not any(reader.inbox for reader in task.readers):
+        if task.ready or self.recovering or not any(reader.inbox for reader in task.readers):
             self.wake()
             return
         if self._stuck_at and self._stuck_at[0] == task.finished and now == self._stuck_at[1]:
@@ -151,6 +162,14 @@ class Parking:
             job.dropped, job.behind = True, None
             self._task.release(job)
 
+    def _reader_of(self, job: Job) -> Reader:
+        wanted = (job.partition.topic, job.letter is not None)
+        return next(reader for reader in self._task.readers if (reader.feed.topic, reader.feed.replays) == wanted)
+
+    def _is_recovered(self, job: Job) -> bool:
+        record = job.letter or job.record
+        return record is not None and record.offset < self._reader_of(job).tracker.recovered.position
+
     def _fits(self, job: Job) -> bool:
         return job.record is None or _size(job) + 1024 <= self._shelf.limit
 
@@ -158,11 +177,8 @@ class Parking:
         record, key = job.letter or job.record, job.key
         if record is None or key is None:
             raise RuntimeError("only a record with a key can be parked")
-        topic = next(
-            r for r in self._task.readers if r.feed.topic == job.partition.topic and r.feed.replays == bool(job.letter)
-        )
         parked = ParkedRecord(
-            topic.partition.topic,
+            self._reader_of(job).partition.topic,
             record.offset,
             record.timestamp,
             record.value,
@@ -183,11 +199,17 @@ class Parking:
             if self._state.unsaved > self._state.budget >> 1:
                 self._task.relieve(self._state)
 
+    async def _read_floor(self) -> None:
+        first = await self._state.offload(self._state.disk.dues, PARKED_RECORD, (DAWN, b""), 1) if self.count else []
+        self._saved_floor = first[0][0] if first else NEVER
+
     async def _keep_loading(self) -> None:
         task = self._task
-        await self.saved()
+        await self._read_floor()
+        self.wake()
         while True:
-            waiting = bool(task.dispatcher.full or (self.count > len(self.loaded) and not self._room()))
+            blocked = self.recovering or not (self._room() and task.starting)
+            waiting = task.dispatcher.full or (self.count > len(self.loaded) and blocked)
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(_TURN, task.commons.environment.pace) if waiting else None):
                     await self._signal.wait()
@@ -195,7 +217,7 @@ class Parking:
             self._signal.clear()
             if turn_is_over:
                 task.dispatcher.schedule()  # Lanes may have stalled since it last looked.
-            if self.count > len(self.loaded) and task.starting:
+            if self.count > len(self.loaded) and task.starting and not self.recovering:
                 self._drop_stalled()
                 await self._load_round()
 
@@ -236,7 +258,9 @@ class Parking:
         await state.load(keys)
         pages: dict[bytes, range] = {}
         for key in keys:
-            if row := state.keys[key].rows.get(self._queue_slot):
+            if key not in state.keys:  # It was evicted meanwhile.
+                self.wake()
+            elif row := state.keys[key].rows.get(self._queue_slot):
                 queue = rows.unpack_queue(row[0])
                 length = queue.tail - queue.head
                 by_size = task.commons.buffer.share_size * length // (4 * len(keys) * max(1, queue.size))
@@ -246,7 +270,7 @@ class Parking:
         slots = {key: [(key, self._shelf.slot(ordered(place))) for place in page] for key, page in pages.items()}
         found = await state.read_cold([place for places in slots.values() for place in places])
         for key, places in slots.items():
-            if key not in state.keys:  # It was evicted meanwhile.
+            if key not in state.keys:
                 self.wake()
             elif key not in task.lanes.tails:
                 for place in places:

@@ -23,6 +23,8 @@ from asyncstreams._runtime.task import Task
 
 log = logging.getLogger("asyncstreams")
 
+_REPEATS = (1, 2, 4, 8, 16, 32)  # Seconds between the repeats that follow a commit with no answer.
+
 
 class PlainCommitter:
     def __init__(self, commons: Commons, consumer: Consumer, tasks: Callable[[], Iterable[Task]]) -> None:
@@ -33,9 +35,11 @@ class PlainCommitter:
         self._tasks = tasks
         self._background = Background(self._broke)
         self._committing: asyncio.Task[None] | None = None
+        self._repeating: asyncio.Task[None] | None = None
         self._producer: Producer | None = None
         self._flushes: list[asyncio.Future[None]] = []
         self._to_send = asyncio.Event()
+        self._to_repeat: set[Partition] = set()
         self.broken = False
         self._open_outbox()
 
@@ -76,9 +80,11 @@ class PlainCommitter:
 
     async def close(self) -> None:
         self._committing = None
-        await self._background.stop()
-        self.cadence.close()
-        await self._drop_producer()
+        try:
+            await self._background.stop()
+        finally:
+            self.cadence.close()
+            await self._drop_producer()
 
     def _open_outbox(self) -> None:
         self.outbox = Outbox(0, self._to_send.set, self._hold)
@@ -99,9 +105,26 @@ class PlainCommitter:
                 await self._consumer.commit(offsets)
             except MetadataTooLarge as error:
                 lower_metadata_limit(self._commons, offsets, error)
+            except (Unavailable, asyncio.CancelledError):
+                self._expect_straggler()
+                raise
             else:
                 self.stored |= offsets
+                self._to_repeat.difference_update(offsets)
                 return
+
+    def _expect_straggler(self) -> None:
+        if self._repeating:
+            self._repeating.cancel()
+        self._repeating = self._background.start(self._repeat_commits())
+
+    async def _repeat_commits(self) -> None:
+        """A commit with no answer can land after later ones. With no new record, nothing would ever set that right."""
+        for delay in _REPEATS:
+            await asyncio.sleep(delay)
+            for task in self._tasks():
+                self._to_repeat.update(reader.partition for reader in task.readers)
+                task.touch()
 
     def _encode(self, cuts: dict[Task, dict[Partition, progress.Progress]]) -> dict[Partition, Committed]:
         offsets = {
@@ -110,7 +133,7 @@ class PlainCommitter:
             if not task.closed
             for partition, cut in partitions.items()
         }
-        return {partition: commit for partition, commit in offsets.items() if commit != self.stored.get(partition)}
+        return {at: commit for at, commit in offsets.items() if commit != self.stored.get(at) or at in self._to_repeat}
 
     async def _keep_committing(self) -> None:
         while True:

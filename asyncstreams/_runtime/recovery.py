@@ -27,9 +27,8 @@ async def recover(
     starts = []
     for partition, feed in feeds.items():
         first, end, commit = firsts[partition], ends[partition], commits.get(partition)
-        internal = feed.replays or feed.input.kind == "repartition"
         if commit is None:
-            whole = internal or feed.input.kind == "table" or is_new(partition)
+            whole = _is_whole(feed) or is_new(partition)
             found = Progress(first if whole else _reset(settings, partition, first, end, "has no committed offset"))
         elif commit.offset > tops[partition]:
             problem = f"ends at {tops[partition]}, before the committed offset {commit.offset}"
@@ -39,15 +38,18 @@ async def recover(
         else:
             found = await _read(broker, settings.group, partition, commit, tops[partition], feed.stage.transactional)
             if found.offset < first:
-                skip_to(found, after_loss(settings, partition, found.offset, first, end))
+                skip_to(found, after_loss(settings, feed, partition, found.offset, first, end))
         starts.append(Start(partition, feed, found, end))
     return starts, commits
 
 
-def after_loss(settings: Settings, partition: Partition, offset: int, first: int, end: int) -> int:
+def after_loss(settings: Settings, feed: Feed, partition: Partition, offset: int, first: int, end: int) -> int:
     """Where to go on when records were deleted before they were read."""
     problem = f"lost offsets {offset} to {first - 1} to retention or deletion before they were handled"
-    position = _reset(settings, partition, first, end, problem)
+    if _is_internal(feed):  # Only committed records are trimmed here, by an owner whose commit this one has missed.
+        log.info("%s is trimmed to %d, past offset %d. Going on from there.", partition, first, offset)
+        return first
+    position = _reset(settings, partition, first, first if _is_whole(feed) else end, problem)
     log.warning("%s %s. Going on from %d.", partition, problem, position)
     return position
 
@@ -55,6 +57,15 @@ def after_loss(settings: Settings, partition: Partition, offset: int, first: int
 def skip_to(found: Progress, offset: int) -> None:
     found.gaps = [(max(start, offset), end) for start, end in found.gaps if end > offset]
     found.position = max(found.position, offset)
+
+
+def _is_internal(feed: Feed) -> bool:
+    return feed.replays or feed.input.kind == "repartition"
+
+
+def _is_whole(feed: Feed) -> bool:
+    """Whether all that the topic holds must be read, even if `offset_reset` is latest."""
+    return _is_internal(feed) or feed.input.kind == "table"
 
 
 def _reset(settings: Settings, partition: Partition, first: int, end: int, problem: str) -> int:

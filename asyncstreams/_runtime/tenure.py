@@ -221,14 +221,11 @@ class Tenure:
 
     async def _find_footing(self, reader: Reader) -> None:
         commons, partition = self._commons, reader.partition
-        first = (await commons.outage.outlast(lambda: commons.broker.start_offsets([partition])))[partition]
-        end = (await commons.outage.outlast(lambda: commons.broker.end_offsets([partition], committed=False)))[
-            partition
-        ]
+        broker, outlast = commons.broker, commons.outage.outlast
+        first = (await outlast(lambda: broker.start_offsets([partition])))[partition]
+        end = (await outlast(lambda: broker.end_offsets([partition], committed=False)))[partition]
         if reader.position > end:
             raise Stale(f"{partition} now ends at {end}, before its position {reader.position}")
-        needed = reader.tracker.first_needed(reader.position)
-        reader.seek(
-            self._seat.consumer,
-            needed if needed >= first else after_loss(commons.settings, partition, needed, first, end),
-        )
+        if (position := reader.tracker.first_needed(reader.position)) < first:
+            position = after_loss(commons.settings, reader.feed, partition, position, first, end)
+        reader.seek(self._seat.consumer, position)

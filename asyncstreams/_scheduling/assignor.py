@@ -10,9 +10,9 @@ from asyncstreams._formats.membership import Offer, Terms
 
 def assign(members: Mapping[str, bytes], counts: Mapping[str, int]) -> dict[str, Share]:
     """Gives every task to one of the members whose plan matches the newest member's. The rest stand by."""
-    offers = {name: offer for name in sorted(members) if (offer := membership.decode_offer(members[name]))}
-    newest = max(offers.values(), key=lambda offer: offer.started, default=None)
-    offers = {name: offer for name, offer in offers.items() if newest and offer.fingerprint == newest.fingerprint}
+    everyone = {name: offer for name in sorted(members) if (offer := membership.decode_offer(members[name]))}
+    newest = max(everyone.values(), key=lambda offer: offer.started, default=None)
+    offers = {name: offer for name, offer in everyone.items() if newest and offer.fingerprint == newest.fingerprint}
     owners = _place(offers, counts)
 
     partitions: dict[str, list[Partition]] = {name: [] for name in members}
@@ -24,11 +24,12 @@ def assign(members: Mapping[str, bytes], counts: Mapping[str, int]) -> dict[str,
         partitions[name] += [Partition(topic, task.number) for topic in topics]
         table.setdefault(task.topic, []).append(index[name])
     workers = [offer.advertise for offer in offers.values()]
-    terms = {
-        standby: membership.encode(Terms(membership.VERSION, standby, dict(counts), table, workers))
-        for standby in (False, True)
-    }
-    return {name: Share(partitions[name], terms[name not in offers]) for name in members}
+
+    def terms(name: str) -> Terms:
+        answers = everyone[name].gist if name in everyone else ""
+        return Terms(membership.VERSION, name not in offers, dict(counts), table, workers, answers)
+
+    return {name: Share(partitions[name], membership.encode(terms(name))) for name in members}
 
 
 def _place(offers: Mapping[str, Offer], counts: Mapping[str, int]) -> dict[Partition, str]:

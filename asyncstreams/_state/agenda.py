@@ -9,11 +9,12 @@ from heapq import heappop, heappush
 
 from asyncstreams._durations import DAWN, NEVER
 
-PAGE = 10_000
 _OPEN = (NEVER, b"")
 
 
 class Agenda:
+    PAGE = 10_000  # How many entries are read from disk at once.
+
     def __init__(self, *, complete: bool) -> None:
         self.horizon = _OPEN if complete else (DAWN, b"")
         self.earliest = self.horizon[0]  # Nothing is due before this.
@@ -26,7 +27,7 @@ class Agenda:
             self._listed[key] = due
             heappush(self._heap, (due, key))
             self.earliest = min(self.earliest, due)
-            if len(self._heap) > 4 * PAGE:
+            if len(self._heap) > 4 * self.PAGE:
                 self._shrink()
 
     def peek(self, time: int) -> tuple[int, bytes] | None:
@@ -64,7 +65,7 @@ class Agenda:
 
     def _shrink(self) -> None:
         live = sorted((due, key) for key, due in self._listed.items())
-        if len(live) > 2 * PAGE:
-            self.horizon = min(self.horizon, live[2 * PAGE])
-        self._heap = live[: 2 * PAGE]
+        if len(live) > 2 * self.PAGE:
+            self.horizon = min(self.horizon, live[2 * self.PAGE])
+        self._heap = live[: 2 * self.PAGE]
         self._listed = {key: due for due, key in self._heap}

@@ -11,7 +11,7 @@ from asyncstreams._broker.protocol import Outgoing
 from asyncstreams._durations import NEVER
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, WALL, Row
-from asyncstreams._state.agenda import PAGE, Agenda
+from asyncstreams._state.agenda import Agenda
 from asyncstreams._state.disk import Checkpoint, Disk
 from asyncstreams._state.keyed import COLD, ROW_COST, KeyState, Shelf, Undo, split
 
@@ -128,8 +128,8 @@ class State:
             for (key, slot), row in changes.items():
                 if row and row[1] == clock and not slot.startswith(COLD):
                     agenda.note(key, row[2])
-        page = await self.offload(self.disk.dues, clock, start, PAGE + 1)
-        agenda.end_page(page[:PAGE], page[PAGE] if len(page) > PAGE else None)
+        page = await self.offload(self.disk.dues, clock, start, agenda.PAGE + 1)
+        agenda.end_page(page[: agenda.PAGE], page[-1] if len(page) > agenda.PAGE else None)
 
     def agendas(self) -> tuple[tuple[int, Agenda], ...]:
         return (EVENT, self.agenda), (WALL, self.wall_agenda)

@@ -8,6 +8,7 @@ from asyncstreams._state.cache import Offload
 from asyncstreams._state.disk import Disk
 
 _ENTRY_COST = 200
+_REPRIEVES = 100  # The evictions that a value survives while its record waits for a slot. That record may be gone.
 
 
 class WholeTable:
@@ -20,12 +21,16 @@ class WholeTable:
         self._size = 0
         self._complete = True
         self._wanted: dict[bytes, None] = {}
+        self._awaited: dict[bytes, int] = {}  # Read for a record that has not come back for it yet.
         self._reading = asyncio.Lock()
 
     def get(self, key: bytes) -> bytes | None:
         """Raises `Pending` if the key must be read from disk first."""
-        if self._complete or key in self._values:
+        if self._complete:
             return self._values.get(key)
+        if key in self._values:
+            self._awaited.pop(key, None)
+            return self._values[key]
         self._wanted[key] = None
         raise Pending(self._read_wanted)
 
@@ -45,15 +50,22 @@ class WholeTable:
                 self._remember(dict.fromkeys(wanted) | {key: row[0] for key, _, row in found})
                 for key in wanted:
                     del self._wanted[key]
+                    self._awaited[key] = _REPRIEVES
 
     def _remember(self, values: dict[bytes, bytes | None]) -> None:
         if self._size > self._budget:
-            self._complete = False
-            self._values = dict(list(self._values.items())[len(self._values) // 2 + 1 :])
-            self._size = sum(_cost(key, value) for key, value in self._values.items())
+            self._evict()
         for key, value in values.items():
             self._size += _cost(key, value) - (_cost(key, self._values[key]) if key in self._values else 0)
             self._values[key] = value
+
+    def _evict(self) -> None:
+        """Drops the older half, but for the awaited. Else records could push out each other's values for ever."""
+        self._complete = False
+        self._awaited = {key: left - 1 for key, left in self._awaited.items() if left}
+        for key in list(self._values)[: len(self._values) // 2 + 1]:
+            if key not in self._awaited:
+                self._size -= _cost(key, self._values.pop(key))
 
 
 def _cost(key: bytes, value: bytes | None) -> int:

@@ -118,15 +118,16 @@ class History:
         """When a commit first covered each input."""
         waiting = defaultdict(dict)
         for record in self.inputs:
-            waiting[record.partition][record.offset] = record.id
+            if record.offset is not None:
+                waiting[record.partition].setdefault(record.offset, []).append(record.id)
         offsets = {partition: sorted(ids) for partition, ids in waiting.items()}
         passed, times = Counter(), {}
         for partition, offset, at, finished in sorted(self.commits, key=lambda commit: commit.at):
             known, start = offsets.get(partition, []), passed[partition]
             passed[partition] = end = max(start, bisect_left(known, offset))
             for covered in (*known[start:end], *finished):
-                if covered in waiting[partition]:
-                    times[waiting[partition].pop(covered)] = at
+                for id in waiting[partition].pop(covered, ()):
+                    times[id] = at
         return times
 
 

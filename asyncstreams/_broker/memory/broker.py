@@ -42,12 +42,13 @@ class MemoryBroker:
 
     # Faults
 
-    def disconnect(self, expire: bool = False) -> None:
+    def disconnect(self, expire: bool = False, *, flush: bool = False) -> None:
         """As kill -9: nothing more reaches the cluster, and the group waits out the session unless `expire` is set.
 
-        From now on requests raise `Unavailable`, polls and reads wait, and the member is not called.
+        From now on requests raise `Unavailable`, polls and reads wait, and the member is not called. With
+        `flush`, the requests that the network already holds can still land.
         """
-        self._link.severed = True
+        self._link.severed, self._link.flushes = True, flush
         self._link.thaw()
         for consumer in self._consumers:
             consumer.disconnect(expire=expire)

@@ -10,7 +10,7 @@ from asyncstreams._broker.protocol import Committed, Headers, Outgoing, Partitio
 from asyncstreams._errors import UsageError
 from asyncstreams._settings import topic_name
 
-_DEFAULTS = {"cleanup.policy": "delete", "retention.ms": "604800000", "delete.retention.ms": "86400000"}
+_DEFAULTS = {"cleanup.policy": "delete", "retention.ms": "604800000"}
 
 
 class _Listeners:
@@ -38,10 +38,15 @@ class MemoryCluster:
     offsets appear that many seconds late, or when its transactional id is next used.
     """
 
-    def __init__(self, metadata_limit: int = 4096, max_message_bytes: int = 1048588) -> None:
+    def __init__(
+        self, metadata_limit: int = 4096, max_message_bytes: int = 1048588, tombstones_kept: int = 86400
+    ) -> None:
         self.marker_delay = 0.0
         self._metadata_limit = metadata_limit
-        self._defaults = _DEFAULTS | {"max.message.bytes": str(max_message_bytes)}
+        self._defaults = _DEFAULTS | {
+            "max.message.bytes": str(max_message_bytes),
+            "delete.retention.ms": str(1000 * tombstones_kept),
+        }
         self._configs: dict[str, dict[str, str]] = {}
         self._counts: dict[str, int] = {}
         self._logs: dict[Partition, Log] = {}

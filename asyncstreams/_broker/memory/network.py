@@ -62,7 +62,8 @@ class Link:
     def __init__(self, network: Network | None) -> None:
         self.network = network
         self.closed = False  # Nothing new is sent, but what the network holds can still land.
-        self.severed = False  # Not even that.
+        self.severed = False  # Not even that, unless it `flushes`.
+        self.flushes = False
         self._thawed = asyncio.Event()
         self._thawed.set()
 
@@ -90,7 +91,7 @@ class Link:
         """`withdrawn` is asked at the last moment before the request leaves."""
 
         def apply() -> T:
-            if self.severed:
+            if self.severed and not self.flushes:
                 raise Unavailable(f"{operation} failed: the connection is lost")
             return effect()
 

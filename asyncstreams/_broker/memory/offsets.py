@@ -1,7 +1,7 @@
 """One group's committed offsets, and those that open transactions hold back."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from asyncstreams._broker.protocol import Committed, MetadataTooLarge, Partition
@@ -14,6 +14,7 @@ class _Written(NamedTuple):
 
 class Offsets:
     def __init__(self, metadata_limit: int) -> None:
+        self.on_store: Callable[[Partition, Committed], object] = lambda *_: None  # Told of each that takes effect.
         self._metadata_limit = metadata_limit
         self._order = itertools.count()
         self._stored: dict[Partition, _Written] = {}
@@ -24,17 +25,18 @@ class Offsets:
         return written.committed if written else None
 
     def set(self, partition: Partition, committed: Committed) -> None:
-        self._stored[partition] = _Written(next(self._order), committed)
+        self._store(partition, _Written(next(self._order), committed))
 
     def commit(self, offsets: Mapping[Partition, Committed], transaction: str | None = None) -> None:
         """As in Kafka, each partition is judged alone: those that fit are written even if another is refused."""
-        target = self._stored if transaction is None else self._pending.setdefault(transaction, {})
         oversized = []
         for partition, committed in offsets.items():
             if len(committed.metadata.encode("utf-16-le")) // 2 > self._metadata_limit:
                 oversized.append(str(partition))
+            elif transaction is None:
+                self.set(partition, committed)
             else:
-                target[partition] = _Written(next(self._order), committed)
+                self._pending.setdefault(transaction, {})[partition] = _Written(next(self._order), committed)
         if oversized:
             raise MetadataTooLarge(f"the metadata of {', '.join(oversized)} is over {self._metadata_limit} characters")
 
@@ -43,10 +45,14 @@ class Offsets:
         if commit:
             for partition, written in pending.items():
                 # The offset that was sent last wins, whichever was committed last.
-                self._stored[partition] = max(written, self._stored.get(partition, written))
+                self._store(partition, max(written, self._stored.get(partition, written)))
 
     def forget(self, topic: str | None = None) -> None:
         """Drops the offsets of one topic, or of all."""
         for offsets in (self._stored, *self._pending.values()):
             for partition in [partition for partition in offsets if topic in (None, partition.topic)]:
                 del offsets[partition]
+
+    def _store(self, partition: Partition, written: _Written) -> None:
+        self._stored[partition] = written
+        self.on_store(partition, written.committed)

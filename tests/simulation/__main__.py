@@ -1,0 +1,62 @@
+"""Runs a range of seeds, or replays one."""
+
+import argparse
+import asyncio
+import logging
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+
+from asyncstreams._virtual_time import START
+from tests.simulation.scenario import Scenario
+from tests.simulation.service import PROCESS
+from tests.simulation.world import Failed, simulate
+
+
+def _with_time_and_process(record):
+    record.when, record.who = 0, getattr(PROCESS.get(None), "name", "")
+    with suppress(RuntimeError):
+        record.when = asyncio.get_running_loop().time() - START
+    return True
+
+
+def replay(seed, requests):
+    level = logging.DEBUG if requests else logging.INFO
+    logging.basicConfig(level=level, format="%(when)9.4f %(who)-5s %(message)s", stream=sys.stdout)
+    logging.root.handlers[0].addFilter(_with_time_and_process)
+    print(Scenario(seed))
+    print(f"Seed {seed} is clean. Its trace is {simulate(seed).digest:08x}.")
+
+
+def sweep(seeds):
+    logging.disable()
+    counts, failures, began = Counter(), 0, time.process_time()
+    for done, seed in enumerate(seeds, 1):
+        try:
+            counts += simulate(seed).counts
+        except Failed as failure:
+            failures += 1
+            print(failure, flush=True)
+        if done % 1000 == 0 or done == len(seeds):
+            cost = 1000 * (time.process_time() - began) / done
+            print(f"{done} seeds, {failures} failed, {cost:.0f} ms of CPU each", flush=True)
+    print(", ".join(f"{what}: {count}" for what, count in sorted(counts.items())))
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--seed", type=int, help="replay this seed, with its log")
+    parser.add_argument("--requests", action="store_true", help="log each request of the replay too")
+    parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
+    parser.add_argument("--first", type=int, default=0, help="the first of them")
+    arguments = parser.parse_args()
+    if arguments.seed is not None:
+        replay(arguments.seed, arguments.requests)
+    elif sweep(range(arguments.first, arguments.first + arguments.seeds)):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
