@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
 
@@ -31,17 +32,17 @@ class Retry:
         self.delay = seconds(delay, "Retry's delay", zero=True)
         self.max_delay = seconds(max_delay, "Retry's max_delay", zero=True)
         self.within = None if within is None else seconds(within, "Retry's within")
-        if not isinstance(jitter, int | float) or not 0 <= jitter <= 1:
+        if not isinstance(jitter, int | float) or isinstance(jitter, bool) or not 0 <= jitter <= 1:
             raise UsageError(f"Retry's jitter must be between 0 and 1, not {jitter!r}")
         self.jitter = jitter
         kinds = on if isinstance(on, tuple) else (on,)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        if not kinds or not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise UsageError(f"Retry's on must be an exception class or a tuple of them, not {on!r}")
         self.on = on
 
 
 class Limit:
-    """At most `amount` in each `per` seconds, for the whole app or for each worker."""
+    """A token bucket that holds `amount` and refills in `per` seconds, for the whole app or for each worker."""
 
     def __init__(self, amount: float, per: Duration = 1, scope: Literal["app", "worker"] = "app") -> None:
         self.amount = _amount(amount, "Limit's amount")
@@ -49,18 +50,17 @@ class Limit:
             raise UsageError("Limit's amount must be above 0")
         self.per = seconds(per, "Limit's per")
         self.scope: str = one_of("app", "worker")(scope, "Limit's scope")
-        self._outside: Limiter | None = None
+        self._latest: Limiter | None = None  # What code outside any handler gets.
+        self._unclaimed = False
 
     async def take(self, amount: float = 1, key: Hashable = None) -> None:
         """Waits until `amount` is free for `key`. The step's timeout does not run meanwhile."""
-        waiting = self._limiter().take(_amount(amount, "The amount taken"), key)
-        if waiting is None:
-            return
-        if (scope := SCOPE.get()) is None:
-            await waiting
-        else:
-            with scope.lend_slot():
-                await waiting
+        amount, scope = _amount(amount, "The amount taken"), SCOPE.get()
+        if (loop := self._loop()) is not asyncio.get_running_loop():
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.take(amount, key), loop))
+        elif (turn := self._limiter().take(amount, key)) is not None:
+            with scope.lend_slot() if scope else nullcontext():
+                await turn
 
     def refund(self, amount: float, key: Hashable = None) -> None:
         """Gives back what was taken and not used."""
@@ -71,20 +71,39 @@ class Limit:
         self._tell(Limiter.pause, seconds(delay, "The pause", zero=True), key)
 
     def _tell(self, change: Callable[[Limiter, float, Hashable], None], number: float, key: Hashable) -> None:
-        limiter = self._limiter()
-        if asyncio._get_running_loop() is limiter.loop:
-            change(limiter, number, key)
+        hash(key)  # A key that cannot be one fails its caller, in whichever thread that is.
+        if (loop := self._loop()) is asyncio._get_running_loop():
+            change(self._limiter(), number, key)
         else:
-            limiter.loop.call_soon_threadsafe(change, limiter, number, key)
+            loop.call_soon_threadsafe(self._tell, change, number, key)
+
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """The loop that owns the buckets. Other threads go through it."""
+        if (scope := SCOPE.get()) is not None:
+            return scope.surroundings.loop
+        if self._latest and not self._latest.closed and self._latest.loop.is_running():
+            return self._latest.loop
+        if (loop := asyncio._get_running_loop()) is None:
+            raise UsageError("A Limit needs the event loop. In a step with run_in='process', use rate= instead.")
+        return loop
 
     def _limiter(self) -> Limiter:
         if (scope := SCOPE.get()) is not None:
             return scope.surroundings.limiter(self, scope.job)
-        if (loop := asyncio._get_running_loop()) is None:
-            raise UsageError("A Limit needs the event loop. In a step with run_in='process', use rate= instead.")
-        if self._outside is None or self._outside.loop is not loop:
-            self._outside = Limiter(self.amount, self.per, loop)
-        return self._outside
+        loop = asyncio.get_running_loop()
+        if self._latest is None or self._latest.closed or self._latest.loop is not loop:
+            self._latest, self._unclaimed = Limiter(self.amount, self.per, loop), True
+        return self._latest
+
+    def _claim(self, loop: asyncio.AbstractEventLoop) -> Limiter:
+        """A worker's buckets. They carry on from what was taken or paused before a handler first used them."""
+        if self._latest is None or not self._unclaimed or self._latest.loop is not loop:
+            self._latest = Limiter(self.amount, self.per, loop)
+        self._unclaimed = False
+        return self._latest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Limit, (self.amount, self.per, self.scope)
 
 
 def _amount(amount: object, what: str) -> float:

@@ -1,70 +1,197 @@
-"""`run_in`: a plain function made into an async one that runs in a thread or a process."""
+"""`run_in`: a plain function made into an async one that runs in a thread or a process.
+
+A pool has no size of its own. It adds a thread or process when a call finds none idle, and the step's gate bounds
+the calls. The ready-made pools do not fit: the standard library's keep the interpreter from exiting while one call
+hangs and cannot kill a single process, and anyio's processes outlive the app and start on the caller's timeout.
+"""
 
 import asyncio
 import contextvars
 import os
-import signal
+import pickle
+import socket
+import subprocess
+import sys
+import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from inspect import isawaitable
+from queue import SimpleQueue
 from typing import Any
 
-import anyio
-import anyio.to_process
-
+from asyncstreams._errors import UsageError
+from asyncstreams._operators import child
 from asyncstreams._operators.site import Host
+from asyncstreams._scope import SCOPE
 
 _DEFAULT_THREADS = 128
 
+_Ending = tuple[Any, BaseException | None]  # A call's result, or what it raised.
+
+
+class ProcessDied(Exception):
+    """A pool process ended in the middle of a call."""
+
 
 def default_size(run_in: str) -> int:
-    return _DEFAULT_THREADS if run_in == "thread" else os.cpu_count() or 1
+    if run_in == "thread":
+        return _DEFAULT_THREADS
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_thread(host: Host, name: str, function: Callable[..., Any], size: int) -> Callable[..., Awaitable[Any]]:
-    pool = ThreadPoolExecutor(size, thread_name_prefix=f"asyncstreams {name}")
-    host.on_close(lambda: pool.shutdown(wait=False))
-    loop, outside = host.loop, host.environment.outside
+def in_thread(host: Host, name: str, function: Callable[..., Any], size: int = 0) -> Callable[..., Awaitable[Any]]:
+    return _Threads(host, name, function).call
 
-    async def call(*arguments: Any) -> Any:
-        work = loop.run_in_executor(pool, contextvars.copy_context().run, _guarded, function, arguments)
-        outside.add(work)
-        work.add_done_callback(outside.discard)
-        while not work.done():  # A thread cannot be stopped, and its key must not run again beside it.
+
+def in_process(host: Host, function: Callable[..., Any], size: int = 0) -> Callable[..., Awaitable[Any]]:
+    return _Processes(host, function).call
+
+
+class _Threads:
+    def __init__(self, host: Host, name: str, function: Callable[..., Any]) -> None:
+        self._name = f"asyncstreams {name}"
+        self._function = function
+        self._loop, self._outside = host.loop, host.environment.outside
+        self._requests: SimpleQueue[tuple[asyncio.Future[_Ending], contextvars.Context, Any] | None] = SimpleQueue()
+        self._running: set[asyncio.Future[_Ending]] = set()
+        self._threads = 0
+        host.on_close(self._close)
+
+    async def call(self, *arguments: Any) -> Any:
+        if len(self._running) == self._threads:
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            self._threads += 1
+        ended: asyncio.Future[_Ending] = self._loop.create_future()
+        self._running.add(ended)
+        self._outside.add(ended)
+        self._requests.put((ended, contextvars.copy_context(), arguments))
+        while not ended.done():  # A thread cannot be stopped, and its key must not run again beside it.
             with suppress(asyncio.CancelledError):
-                await asyncio.shield(work)
-        return work.result()
+                await asyncio.shield(ended)
+        result, error = ended.result()
+        if error is not None:
+            raise error
+        return await result if isawaitable(result) else result
 
-    return call
+    def _serve(self) -> None:
+        for ended, context, arguments in iter(self._requests.get, None):
+            try:
+                ending: _Ending = context.run(self._function, *arguments), None
+            except BaseException as error:
+                ending = None, error
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._end, ended, ending)
+            del ended, context, arguments, ending
+
+    def _end(self, ended: asyncio.Future[_Ending], ending: _Ending) -> None:
+        if ended in self._running:
+            self._running.remove(ended)
+            self._outside.discard(ended)
+            ended.set_result(ending)
+
+    def _close(self) -> None:
+        for ended in list(self._running):
+            self._end(ended, (None, asyncio.CancelledError()))
+        for _ in range(self._threads):
+            self._requests.put(None)
 
 
-def in_process(host: Host, function: Callable[..., Any], size: int) -> Callable[..., Awaitable[Any]]:
-    limiter = anyio.CapacityLimiter(size)
-    loop, outside = host.loop, host.environment.outside
+class _Processes:
+    def __init__(self, host: Host, function: Callable[..., Any]) -> None:
+        if child.RUNNING in sys.modules:
+            raise UsageError(
+                "A process of a step with run_in='process' imported the main script, which started the app again. "
+                "Start it under if __name__ == '__main__'."
+            )
+        self._setup = child.describe_parent(), pickle.dumps(function)
+        self._loop, self._outside = host.loop, host.environment.outside
+        self._all: set[_Process] = set()
+        self._idle: list[_Process] = []
+        host.on_close(self._close)
 
-    async def call(*arguments: Any) -> Any:
-        running: asyncio.Future[None] = loop.create_future()
-        outside.add(running)
+    async def call(self, *arguments: Any) -> Any:
         try:
-            return await anyio.to_process.run_sync(_in_child, function, arguments, cancellable=True, limiter=limiter)
-        except anyio.BrokenWorkerProcess as error:
-            raise RuntimeError(f"The process that ran this call died or could not start: {error}") from error
+            request = pickle.dumps(arguments)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TypeError(f"With run_in='process' the input must be picklable: {error}") from None
+        running: asyncio.Future[None] = self._loop.create_future()
+        self._outside.add(running)
+        try:
+            return _opened(await self._ask(request))
         finally:
-            outside.discard(running)
+            self._outside.discard(running)
             running.set_result(None)
 
-    return call
+    async def _ask(self, request: bytes) -> bytes:
+        while self._idle and not self._idle[-1].alive:
+            self._end(self._idle.pop())
+        process = self._idle.pop() if self._idle else _Process()
+        try:
+            if process not in self._all:
+                self._all.add(process)
+                with scope.lend_slot() if (scope := SCOPE.get()) else nullcontext():  # Imports are not on the clock.
+                    _opened(await process.ask(pickle.dumps(self._setup)))
+            reply = await process.ask(request)
+        except BaseException:
+            self._end(process)
+            raise
+        self._idle.append(process)
+        return reply
+
+    def _end(self, process: "_Process") -> None:
+        self._all.discard(process)
+        process.kill()
+
+    def _close(self) -> None:
+        for process in self._all:
+            process.kill()
 
 
-def _guarded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    try:
-        return function(*arguments)
-    except StopIteration as error:  # A future cannot carry this one, and would never finish.
-        raise RuntimeError("the function raised StopIteration") from error
+class _Process:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        self._asking = False
+        with theirs:
+            command = [sys.executable, "-P", child.__file__, str(theirs.fileno()), str(os.getpid())]
+            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+
+    @property
+    def alive(self) -> bool:
+        return self._popen.poll() is None
+
+    async def ask(self, request: bytes) -> bytes:
+        self._asking = True
+        try:
+            await asyncio.get_running_loop().sock_sendall(self._socket, child.LENGTH.pack(len(request)) + request)
+            return await self._read(*child.LENGTH.unpack(await self._read(child.LENGTH.size)))
+        except (OSError, EOFError):
+            with suppress(subprocess.TimeoutExpired):
+                self._popen.wait(0.1)
+            status = self._popen.returncode
+            how = f"signal {-status}" if status and status < 0 else f"exit status {status}"
+            raise ProcessDied(f"the process that ran this call ended with {how}") from None
+        finally:
+            self._asking = False
+
+    def kill(self) -> None:
+        """A call that is waiting on the socket closes it as it ends."""
+        self._popen.kill()
+        self._popen.wait()
+        if not self._asking:
+            self._socket.close()
+
+    async def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (chunk := await asyncio.get_running_loop().sock_recv(self._socket, min(size - len(data), 1 << 18))):
+                raise EOFError
+            data += chunk
+        return bytes(data)
 
 
-def _in_child(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    # A signal to the whole process group asks the worker to drain, and must not fail the calls that it waits for.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    return _guarded(function, arguments)
+def _opened(reply: bytes) -> Any:
+    result, error = pickle.loads(reply)
+    if error is not None:
+        raise error
+    return result

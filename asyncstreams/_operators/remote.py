@@ -17,7 +17,7 @@ class RemoteContext(Context[Any]):
         self._attempt = attempt
         self._id = id
         self.values = values
-        self.written: set[str] = set()
+        self.written: dict[str, bool] = {}  # By store: whether it was set, or else deleted.
         self._log: list[tuple[str, Any, dict[str, Any]]] = []
 
     @property
@@ -49,8 +49,8 @@ class RemoteContext(Context[Any]):
             getattr(context, method)(subject, **keywords)
         for store in stores:
             if store.name in self.written:
-                value, held = self.values[store.name], context.state(store)
-                held.delete() if value is None else held.set(value)
+                held = context.state(store)
+                held.set(self.values[store.name]) if self.written[store.name] else held.delete()
 
 
 class _RemoteValue(KeyValue[Any]):
@@ -64,10 +64,11 @@ class _RemoteValue(KeyValue[Any]):
 
     def set(self, value: Any) -> None:
         self._context.values[self._name] = deepcopy(value)
-        self._context.written.add(self._name)
+        self._context.written[self._name] = True
 
     def delete(self) -> None:
-        self.set(None)
+        self._context.values[self._name] = None
+        self._context.written[self._name] = False
 
 
 def snapshot(context: Context[Any], stores: Iterable[Store[Any]]) -> RemoteContext:

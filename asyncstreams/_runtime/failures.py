@@ -3,10 +3,11 @@
 from types import TracebackType
 
 from asyncstreams._errors import RecordError
-from asyncstreams._formats import letters
+from asyncstreams._formats import Unreadable, letters
 from asyncstreams._operators.stateful import StillLate
 from asyncstreams._record import DeadLetter, Record
 from asyncstreams._runtime.commons import Commons
+from asyncstreams._scheduling.calls import unwrap
 from asyncstreams._scheduling.job import SUSPENDED, Job, Operator
 
 _MOST_ERROR_TEXT = 2000
@@ -16,15 +17,15 @@ def give_up(commons: Commons, job: Job, operator: Operator, error: BaseException
     """Returns None if the job has now finished with no effects but its dead letter, and else `SUSPENDED`."""
     if commons.failure or job.dead:
         return SUSPENDED
+    error = unwrap(error)
     policy = "dead_letter" if isinstance(error, StillLate) and commons.settings.dead_letter else operator.on_error
-    if policy == "stop" or not isinstance(error, Exception):
+    if isinstance(error, Unreadable) or not isinstance(error, Exception):
+        return _stop(commons, job, operator, error, "That is not the record's fault, so on_error does not apply.")
+    if policy == "stop":
         return _stop(commons, job, operator, error, "To go on past such records, set dead_letter or on_error.")
     if policy == "dead_letter" and job.record is None:
         return _stop(commons, job, operator, error, "It has no record to dead-letter. Fix it, or set on_error='skip'.")
-    if job.state is not None and job.undo:
-        job.state.roll_back(job.undo, 0 if job.record else 1)  # A timer that is skipped has fired all the same.
-    job.outputs.clear()
-    job.weight, job.todo, job.operator, job.context = 0, None, None, None
+    _discard_effects(job)
     if policy == "dead_letter":
         try:
             _dead_letter(commons, job, operator, error, attempts)
@@ -34,13 +35,24 @@ def give_up(commons: Commons, job: Job, operator: Operator, error: BaseException
     fate = "dead-lettered" if policy == "dead_letter" else "skipped"
     message = "%s It was %s (%d so far in this step)."
     commons.warn_rarely((operator, "given up"), message, _what_happened(job, operator, error), fate, operator.given_up)
-    if not isinstance(error, StillLate):
-        count, done = operator.streak
-        operator.streak = (count := count + 1 if done == operator.done else 1, operator.done)
-        if count == commons.settings.failure_limit:
-            advice = f"The step has given up {count} records in a row. If that is no outage, raise failure_limit."
-            _stop(commons, job, operator, error, advice)
+    if not isinstance(error, StillLate) and (count := _lengthen_streak(operator)) == commons.settings.failure_limit:
+        advice = f"The step has given up {count} records in a row. If that is no outage, raise failure_limit."
+        _stop(commons, job, operator, error, advice)
     return None
+
+
+def _discard_effects(job: Job) -> None:
+    if job.state is not None and job.undo:
+        job.state.roll_back(job.undo, 0 if job.record else 1)  # A timer that is skipped has fired all the same.
+    job.outputs.clear()
+    job.weight, job.todo, job.operator, job.context = 0, None, None, None
+
+
+def _lengthen_streak(operator: Operator) -> int:
+    count, done = operator.streak
+    count = count + 1 if done == operator.done else 1
+    operator.streak = count, operator.done
+    return count
 
 
 def describe(error: BaseException, most: int = _MOST_ERROR_TEXT) -> str:
@@ -68,14 +80,15 @@ def _dead_letter(commons: Commons, job: Job, operator: Operator, error: BaseExce
         raise ValueError("No dead_letter topic is set.")
     record = Record(found.key, found.value, found.headers, found.timestamp, *job.partition, found.offset)
     destination, now = commons.destination(commons.settings.dead_letter), commons.environment.wall()
-    for most in (_MOST_ERROR_TEXT, 60):
-        letter = DeadLetter(record, operator.name, describe(error, most), attempts, job.id().hex())
-        try:
-            return destination.send(job, found.key, found.value, now, letters.encode_headers(job.task.group, letter))
-        except ValueError:
-            if most != _MOST_ERROR_TEXT:
-                raise
-    return None
+
+    def send(error_text: str) -> None:
+        letter = DeadLetter(record, operator.name, error_text, attempts, job.id().hex())
+        destination.send(job, found.key, found.value, now, letters.encode_headers(job.task.group, letter))
+
+    try:
+        send(describe(error))
+    except ValueError:  # Too large for the topic, and the error's text is the one part that can give way.
+        send(describe(error, 60))
 
 
 def _what_happened(job: Job, operator: Operator, error: BaseException) -> str:
@@ -101,10 +114,10 @@ def _stop(commons: Commons, job: Job, operator: Operator, error: BaseException, 
 
 
 def _from_user_code(traceback: TracebackType | None) -> TracebackType | None:
-    """Drops the frames above the handler's: this package's, and those of the pools that it calls through."""
+    """Drops the frames above the handler's."""
     while traceback:
         module = traceback.tb_frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in ("asyncstreams", "asyncio", "concurrent", "anyio"):
+        if module.partition(".")[0] not in ("asyncstreams", "asyncio"):
             break
         traceback = traceback.tb_next
     return traceback

@@ -1,5 +1,7 @@
 """An operator that calls user code, and the retry rules around that call."""
 
+import math
+from asyncio import CancelledError
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Hashable
 from inspect import isawaitable
@@ -8,11 +10,15 @@ from typing import Any
 
 from asyncstreams._codecs import Pending
 from asyncstreams._errors import Reject, RetryAfter
-from asyncstreams._policies import Policy
+from asyncstreams._policies import Policy, Retry
 from asyncstreams._scheduling.gates import Gate, Outcome
 from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator, Trial
 
 LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Cancelled(Exception):
+    """A handler ended with a `CancelledError` that the runtime did not cause."""
 
 
 class Excused(Exception):
@@ -47,12 +53,38 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 
 def unwrap(error: BaseException) -> BaseException:
-    """What a handler meant, when a task group inside it has wrapped that."""
+    """What a handler meant, when a task group inside it has wrapped that, or something of its own was cancelled."""
+    if isinstance(error, CancelledError):
+        return Cancelled("the handler was cancelled, and not by asyncstreams").with_traceback(error.__traceback__)
     if isinstance(error, BaseExceptionGroup):
         leaves = [unwrap(leaf) for leaf in error.exceptions]
         if len(leaves) == 1 or all(isinstance(leaf, Reject | RetryAfter | Pending) for leaf in leaves):
-            return leaves[0]
+            return gravest(leaves)
+        if not isinstance(error, Exception) and all(isinstance(leaf, Exception) for leaf in leaves):
+            return error.derive(leaves)
     return error
+
+
+def gravest(errors: list[BaseException]) -> BaseException:
+    """The one that decides what becomes of a record with several: a rejection, a failure, or the longest pause."""
+    return max(errors, key=lambda error: (isinstance(error, Reject), _pause(error)))
+
+
+def _pause(error: BaseException) -> float:
+    return error.delay if isinstance(error, RetryAfter) else math.inf
+
+
+def _covers(retry: Retry, error: BaseException) -> bool:
+    if isinstance(error, Reject) or not isinstance(error, Exception):
+        return False
+    if isinstance(error, ExceptionGroup) and all(_covers(retry, leaf) for leaf in error.exceptions):
+        return True
+    return isinstance(error, retry.on)
+
+
+def _back_off(retry: Retry, failures: int, random: Random) -> float:
+    delay = retry.delay * 2.0 ** min(failures - 1, 64) * (1 + retry.jitter * random.uniform(-1, 1))
+    return delay if delay <= retry.max_delay else retry.max_delay * (1 - retry.jitter * random.random())
 
 
 class Call(Operator):
@@ -116,35 +148,33 @@ class Call(Operator):
             return SUSPENDED
         return job.task.give_up(job, self, error, attempt)
 
+    def trial(self, job: Job, error: BaseException, began: float | None) -> Trial:
+        """The job's failed attempts here, with `error` as the latest thing that went wrong."""
+        trial = job.trial
+        if trial is None or trial.item is not job.item or trial.operator is not self:
+            trial = job.trial = Trial(self, job.item, self.now() if began is None else began, error)
+        trial.error = self.last_error = error.__cause__ or error if isinstance(error, Excused) else error
+        return trial
+
     def try_again(self, job: Job, error: BaseException, began: float | None) -> bool:
         """Schedules another attempt, if the step's policy allows one."""
-        now, trial = self.now(), job.trial
-        if trial is None or trial.item is not job.item or trial.operator is not self:
-            trial = job.trial = Trial(self, job.item, now if began is None else began, error)
+        trial, retry = self.trial(job, error, began), self.policy.retry
+        self.failed += not isinstance(error, RetryAfter)
         if isinstance(error, Excused):
-            trial.error = self.last_error = error.__cause__ or error
-            self.failed += 1
-            self.later(job, 0)
-            return True
-        trial.error = self.last_error = error
-        retry = self.policy.retry
-        if isinstance(error, RetryAfter):
-            delay = error.delay
+            delay = 0.0
         else:
-            self.failed += 1
-            trial.failures += 1
-            if not retry or isinstance(error, Reject) or not isinstance(error, retry.on):
+            if isinstance(error, RetryAfter):
+                delay = error.delay
+            else:
+                trial.failures += 1
+                if not retry or not _covers(retry, error) or trial.failures == retry.attempts:
+                    return False
+                delay = _back_off(retry, trial.failures, self.random)
+            within = retry.within if retry else None
+            if within is not None and self.now() + delay > trial.began + within:
                 return False
-            if trial.failures == retry.attempts or not isinstance(error, Exception):
-                return False
-            delay = retry.delay * 2 ** min(trial.failures - 1, 64) * (1 + retry.jitter * self.random.uniform(-1, 1))
-            if delay > retry.max_delay:
-                delay = retry.max_delay * (1 - retry.jitter * self.random.random())
-        if retry and retry.within is not None and now + delay > trial.began + retry.within:
-            return False
-        endless = retry is not None and retry.attempts is None
-        job.stalled = (endless or not trial.failures) and not (retry and retry.within)
-        error.__traceback__ = None  # A waiting record must not keep the handler's frames alive.
-        self.retried += 1
+            job.stalled = within is None and (not trial.failures or (retry is not None and retry.attempts is None))
+            self.retried += 1
+        trial.error.__traceback__ = None  # A waiting record must not keep the handler's frames alive.
         self.later(job, delay)
         return True

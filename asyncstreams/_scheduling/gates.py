@@ -8,12 +8,13 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Hashable
 from enum import Enum
+from itertools import islice
 
 from asyncstreams._scheduling.adaptive import AdaptiveLimit
 from asyncstreams._scheduling.job import Job
 from asyncstreams._scheduling.limits import Limiter
 
-_MOST_CLOSED_CIRCUITS = 10_000
+_MOST_TENANTS = 10_000  # Past this many, tenants that nobody waits for are forgotten, oldest first.
 
 
 class Outcome(Enum):
@@ -84,18 +85,30 @@ class Circuits:
         if circuit.failures >= self._threshold:
             self.open[tenant] = circuit
             self._rest(circuit)
+            if len(self.open) > _MOST_TENANTS:
+                self._forget_oldest()
             return
         self._failing[tenant] = circuit
-        if len(self._failing) > _MOST_CLOSED_CIRCUITS:
+        if len(self._failing) > _MOST_TENANTS:
             del self._failing[next(iter(self._failing))]
+
+    def _forget_oldest(self) -> None:
+        for tenant in list(islice(self.open, 2)):
+            circuit = self.open.pop(tenant)
+            if circuit.waiting or not circuit.may_probe:
+                self.open[tenant] = circuit
 
     def _rest(self, circuit: Circuit) -> None:
         circuit.timer = self._loop.call_later(self._reset_after, self._invite_probe, circuit)
 
     def _invite_probe(self, circuit: Circuit) -> None:
+        """Prefers a job that has not failed here: one that has may be at fault itself, and would keep it open."""
         circuit.may_probe = True
         if circuit.waiting:
-            self._resume(circuit.waiting.popleft())
+            untried = (job for job in circuit.waiting if not job.trial or job.trial.operator is not job.operator)
+            probe = next(untried, circuit.waiting[0])
+            circuit.waiting.remove(probe)
+            self._resume(probe)
 
 
 class Gate:
@@ -114,44 +127,36 @@ class Gate:
         self.running = 0
         self.waiting: deque[Job] = deque()
         self._invited: dict[Job, None] = {}
-        self._timer: asyncio.TimerHandle | None = None
+        self._in_line = False  # For the limiter's tokens.
         self._loop = loop
         self._resume = resume
-        if limiter:
-            limiter.watchers.append(self._invite)
 
     def enter(self, job: Job, tenant: Hashable) -> bool:
+        """Gives the job its permit and token, or else keeps it until it could have them."""
         invited = self._invited.pop(job, False) is None
         circuit = self.circuits.open.get(tenant) if self.circuits else None
         if circuit and not circuit.may_probe:
             job.stalled = tenant is not None and job.attempt == 1
             circuit.waiting.append(job)
-        elif not invited and (self.waiting or self._room() <= len(self._invited)):
+        elif not invited and (self.waiting or self._room(in_turn=False) <= len(self._invited)):
             self.waiting.append(job)
-        elif invited and self._room() < 1:
+        elif invited and self._room(in_turn=True) < 1:
             self.waiting.appendleft(job)
         else:
-            self.running += 1
-            if self.limiter:
-                self.limiter.take(1, None)
-            if circuit:
-                circuit.may_probe, circuit.probe = False, job
-            if self.waiting:
-                self._invite()
+            self._admit(job, circuit)
             return True
         self._invite()
         return False
 
-    def leave(self, job: Job, tenant: Hashable, outcome: Outcome, started: float) -> bool:
+    def leave(self, job: Job, tenant: Hashable, outcome: Outcome, started: float = 0) -> bool:
         """Returns the permit, and says whether the call ended under an open breaker."""
-        if self.adaptive and outcome is not Outcome.UNKNOWN:
-            self.adaptive.saturated |= self.running + len(self._invited) >= self.permits
-            self.adaptive.observe(started, self._loop.time(), outcome is Outcome.SUCCESS)
+        if self.adaptive:
+            ok = None if outcome is Outcome.UNKNOWN else outcome is Outcome.SUCCESS
+            self.adaptive.end(job, self._loop.time(), ok)
             self.permits = self.adaptive.limit
         self.running -= 1
         excused = self.circuits is not None and self.circuits.record(tenant, job, outcome)
-        if self.waiting:
-            self._invite()
+        self._invite()
         return excused
 
     def purge(self) -> None:
@@ -163,23 +168,34 @@ class Gate:
         self._invite()
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
         if self.circuits:
             self.circuits.close()
 
-    def _room(self) -> int:
-        free = self.permits - self.running
-        return min(free, int(self.limiter.available())) if self.limiter else free
+    def _admit(self, job: Job, circuit: Circuit | None) -> None:
+        self.running += 1
+        if self.limiter:
+            self.limiter.spend()
+        if self.adaptive:
+            self.adaptive.start(job, self._loop.time(), self.running + len(self._invited))
+        if circuit:
+            circuit.may_probe, circuit.probe = False, job
+        self._invite()
 
-    def _invite(self) -> None:
-        for _ in range(min(len(self.waiting), self._room() - len(self._invited))):
+    def _room(self, *, in_turn: bool) -> int:
+        free = self.permits - self.running
+        return min(free, self.limiter.available(in_turn=in_turn)) if self.limiter else free
+
+    def _invite(self, *, in_turn: bool = False) -> None:
+        if not self.waiting:
+            return
+        for _ in range(min(len(self.waiting), self._room(in_turn=in_turn) - len(self._invited))):
             job = self.waiting.popleft()
             self._invited[job] = None
             self._resume(job)
-        if self.limiter and self.waiting and not (self._invited or self._timer) and self.running < self.permits:
-            self._timer = self._loop.call_later(max(0.001, self.limiter.delay()), self._refilled)
+        if self.limiter and self.waiting and not (self._invited or self._in_line) and self.running < self.permits:
+            self._in_line = True
+            self.limiter.line_up(self._take_turn)
 
-    def _refilled(self) -> None:
-        self._timer = None
-        self._invite()
+    def _take_turn(self) -> None:
+        self._in_line = False
+        self._invite(in_turn=True)

@@ -1,10 +1,15 @@
-"""Token buckets: one worker's part of a `Limit`."""
+"""Token buckets: one worker's part of a `Limit`.
+
+Two kinds of caller share a bucket's one line, so that neither starves the other. A handler in `take` is handed its
+tokens when its turn comes. A step's gate is only told, since a call must take its token together with its slot.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Hashable
 
 _ROUNDING = 1e-6
+_MOMENT = 0.001
 
 
 class Bucket:
@@ -16,7 +21,7 @@ class Bucket:
         self.level = level
         self.at = now
         self.paused_until = now
-        self.waiters: deque[tuple[float, asyncio.Future[None]]] | None = None
+        self.waiters: deque[tuple[float, asyncio.Future[None] | Callable[[], None]]] | None = None
         self.timer: asyncio.TimerHandle | None = None
 
 
@@ -28,8 +33,8 @@ class Limiter:
         self.amount = self.capacity = amount
         self.per = per
         self.buckets: dict[Hashable, Bucket] = {}
-        self.watchers: list[Callable[[], None]] = []  # Told when the keyless bucket may have more to give.
-        self.waiting = 0
+        self.waiting = 0  # Handlers in `take`.
+        self.closed = False
         self._sweep: asyncio.TimerHandle | None = None
 
     def set_share(self, share: float) -> None:
@@ -40,17 +45,20 @@ class Limiter:
         for key, bucket in buckets.items():
             self._serve(key, bucket)
 
-    def available(self) -> float:
-        """How many calls of amount 1 could pass now."""
+    def available(self, *, in_turn: bool) -> int:
+        """How many calls could pass now. None pass the line out of turn."""
         bucket = self._bucket(None)
-        if bucket.waiters or self._delay(bucket, 1):
+        if (bucket.waiters and not in_turn) or self._delay(bucket, 1):
             return 0
-        return max(1, bucket.level)
+        return max(1, int(bucket.level))
 
-    def delay(self) -> float:
-        """How long until a call of amount 1 can pass."""
-        bucket = self._bucket(None)
-        return max(self._delay(bucket, 1), self._delay(bucket, bucket.waiters[0][0]) if bucket.waiters else 0)
+    def spend(self) -> None:
+        """Takes the token of a call that `available` has just allowed."""
+        self.buckets[None].level -= 1
+
+    def line_up(self, tell: Callable[[], None]) -> None:
+        """Calls `tell` in its turn, once a call could pass."""
+        self._join(None, self._bucket(None), 1, tell)
 
     def take(self, amount: float, key: Hashable) -> asyncio.Future[None] | None:
         """Takes `amount` now, or returns a future that is done once it has been taken."""
@@ -59,13 +67,9 @@ class Limiter:
             bucket.level -= amount
             return None
         turn: asyncio.Future[None] = self.loop.create_future()
-        if bucket.waiters is None:
-            bucket.waiters = deque()
-        bucket.waiters.append((amount, turn))
         self.waiting += 1
         turn.add_done_callback(lambda _: self._left(key, bucket, turn))
-        if len(bucket.waiters) == 1:
-            self._serve(key, bucket)
+        self._join(key, bucket, amount, turn)
         return turn
 
     def refund(self, amount: float, key: Hashable) -> None:
@@ -79,6 +83,7 @@ class Limiter:
         bucket.paused_until = max(bucket.paused_until, bucket.at + delay)
 
     def close(self) -> None:
+        self.closed = True
         for timer in (self._sweep, *(bucket.timer for bucket in self.buckets.values())):
             if timer:
                 timer.cancel()
@@ -99,28 +104,44 @@ class Limiter:
         delay = max(bucket.paused_until - bucket.at, missing * self.per / self.capacity)
         return delay if delay > _ROUNDING else 0
 
+    def _join(
+        self, key: Hashable, bucket: Bucket, amount: float, turn: asyncio.Future[None] | Callable[[], None]
+    ) -> None:
+        if bucket.waiters is None:
+            bucket.waiters = deque()
+        bucket.waiters.append((amount, turn))
+        if len(bucket.waiters) == 1:
+            self._serve_in(self._delay(bucket, amount), key, bucket)
+
     def _left(self, key: Hashable, bucket: Bucket, turn: asyncio.Future[None]) -> None:
         self.waiting -= 1
         if turn.cancelled() and bucket.waiters and bucket.waiters[0][1] is turn:
             self._serve(key, bucket)
 
-    def _serve(self, key: Hashable, bucket: Bucket) -> None:
+    def _serve_in(self, delay: float, key: Hashable, bucket: Bucket) -> None:
         if bucket.timer:
             bucket.timer.cancel()
-            bucket.timer = None
-        self._bucket(key)
+        bucket.timer = self.loop.call_later(max(delay, _MOMENT), self._serve, key, bucket)
+
+    def _serve(self, key: Hashable, bucket: Bucket) -> None:
+        if bucket.waiters:
+            self._bucket(key)
         while bucket.waiters:
             amount, turn = bucket.waiters[0]
-            if not turn.done():
-                if delay := self._delay(bucket, amount):
-                    bucket.timer = self.loop.call_later(max(delay, 0.001), self._serve, key, bucket)
-                    return
-                bucket.level -= amount
-                turn.set_result(None)
+            if isinstance(turn, asyncio.Future) and turn.cancelled():
+                bucket.waiters.popleft()
+                continue
+            if delay := self._delay(bucket, amount):
+                self._serve_in(delay, key, bucket)
+                return
             bucket.waiters.popleft()
-        if key is None:
-            for watcher in self.watchers:
-                watcher()
+            if not isinstance(turn, asyncio.Future):
+                if bucket.waiters:  # The gate's calls get a moment to come for their tokens.
+                    self._serve_in(_MOMENT, key, bucket)
+                turn()
+                return
+            bucket.level -= amount
+            turn.set_result(None)
 
     def _forget_idle(self) -> None:
         refilled = ((key, self._bucket(key)) for key in self.buckets)
