@@ -12,7 +12,7 @@ from asyncstreams._runtime import express
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
 from asyncstreams._scheduling.job import Item, Job
-from asyncstreams._scheduling.slots import changed
+from asyncstreams._scheduling.runner import changed
 from asyncstreams._scope import Scope
 from asyncstreams._state.cache import State
 

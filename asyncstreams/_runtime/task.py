@@ -14,13 +14,12 @@ from asyncstreams._codecs import Pending
 from asyncstreams._durations import NEVER
 from asyncstreams._formats import names
 from asyncstreams._formats.progress import Progress
-from asyncstreams._formats.rows import EVENT, WALL
-from asyncstreams._operators.stateful import Due
 from asyncstreams._runtime import express
 from asyncstreams._runtime.background import Background
 from asyncstreams._runtime.commons import Commons
 from asyncstreams._runtime.dispatcher import Dispatcher
 from asyncstreams._runtime.failures import give_up
+from asyncstreams._runtime.firing import timer_before
 from asyncstreams._runtime.layout import Feed
 from asyncstreams._runtime.outbox import Cadence, Outbox
 from asyncstreams._runtime.parking import Parking
@@ -28,10 +27,10 @@ from asyncstreams._runtime.placement import Placement
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
 from asyncstreams._scheduling.calls import Call
-from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator, advance, size_of
+from asyncstreams._scheduling.job import SUSPENDED, Job, Operator, advance, size_of
 from asyncstreams._scheduling.lanes import Lanes
 from asyncstreams._state.cache import State
-from asyncstreams._state.keyed import KeyState, split
+from asyncstreams._state.keyed import KeyState
 
 _MOST_TIMERS_INLINE = 64
 
@@ -47,10 +46,10 @@ class Start(NamedTuple):
 
 class Task:
     __slots__ = (
-        "__weakref__", "_aside", "_finishing", "_slots", "_tick", "_timers", "_tracer", "background", "blocker",
-        "buffer", "cadence", "closed", "commons", "consumer", "dirty", "dispatcher", "draining", "finished", "group",
-        "held", "held_size", "holds", "id", "lanes", "number", "origin", "outbox", "parking", "placement", "program",
-        "ran_out", "readers", "ready", "stage", "starting", "state", "ticks", "timeline",
+        "__weakref__", "_aside", "_finishing", "_shelves", "_slots", "_tick", "_timers", "_tracer", "background",
+        "blocker", "buffer", "cadence", "closed", "commons", "consumer", "dirty", "dispatcher", "draining",
+        "finished", "group", "held", "held_size", "holds", "id", "lanes", "number", "origin", "outbox",
+        "parking", "placement", "program", "ran_out", "readers", "ready", "stage", "starting", "state", "ticks", "timeline",
     )  # fmt: skip
 
     def __init__(
@@ -69,6 +68,7 @@ class Task:
         self.stage = starts[0].feed.stage
         self.program = program = commons.programs[self.stage]
         self.state = state
+        self._shelves = state.shelves if state else {}
         self.outbox, self.cadence = committer
         self.background = Background(abort)
         self.readers: list[Reader] = [
@@ -190,7 +190,7 @@ class Task:
     def start(self, job: Job) -> None:
         """Makes the first job of a lane ready, or before it the key's first timer that is due."""
         if job.state is not None and (job.state.due <= job.time or job.wall):
-            job = self._listed(self._timer_before(job, job.state))
+            job = self._listed(timer_before(job, job.state, self.id, self._shelves))
         self._slots.offer(self.ready, job)
 
     def next_tick(self) -> int:
@@ -337,26 +337,13 @@ class Task:
         """Runs the key's due timers and then the job, until one of them must wait. Returns that one, and on what."""
         scope = self.commons.turns.scope
         for _ in range(_MOST_TIMERS_INLINE):
-            scope.job = head = self._timer_before(job, state)
+            scope.job = head = timer_before(job, state, self.id, self._shelves)
             if (wait := advance(head)) is not None:
                 return self._listed(head), wait
             self._apply(head)
             if head is job:
                 return job, None
-        return self._listed(self._timer_before(job, state)), self.readers[0].source
-
-    def _timer_before(self, job: Job, state: KeyState) -> Job:
-        """A job for the key's first row that is due before `job`, or else `job` itself."""
-        slot = state.next_due(EVENT, job.time) or (state.next_due(WALL, job.wall) if job.wall else None)
-        if slot is None or self.state is None or job.key is None:
-            return job
-        shelf, row = self.state.shelves[split(slot)[0]], state.rows[slot]
-        state.put(shelf, slot, None)
-        time = row[2] - 1 if row[1] == EVENT else job.time  # The last moment before it fell due.
-        item = Item(Due(slot, row), job.key, shelf.key_codec, row[2], ())
-        timer = Job(self, self.id, None, job.key, shelf.on_due, item, [], job.lane, state=state, time=time, stamp=time)
-        timer.undo, timer.behind, timer.size = [(shelf, slot, row)], job, -1
-        return timer
+        return self._listed(timer_before(job, state, self.id, self._shelves)), self.readers[0].source
 
     def _listed(self, head: Job) -> Job:
         """Lists a timer's job that outlasts the dispatcher's turn. It takes no room of its own in the buffer."""
