@@ -49,7 +49,8 @@ class Task:
         "__weakref__", "_aside", "_finishing", "_shelves", "_slots", "_tick", "_timers", "_tracer", "background",
         "blocker", "buffer", "cadence", "closed", "commons", "consumer", "dirty", "dispatcher", "draining",
         "finished", "group", "held", "held_size", "holds", "id", "lanes", "number", "origin", "outbox",
-        "parking", "placement", "program", "ran_out", "readers", "ready", "stage", "starting", "state", "ticks", "timeline",
+        "parking", "placement", "program", "ran_out", "readers", "ready",
+        "stage", "starting", "state", "ticks", "timeline",
     )  # fmt: skip
 
     def __init__(
