@@ -7,12 +7,13 @@ import logging
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._environment import Environment
 from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._extras import require
 from asyncstreams._observe import http
 from asyncstreams._observe.observer import Observer
 from asyncstreams._observe.server import serve_worker
@@ -78,6 +79,7 @@ class Launch:
     def __init__(
         self, plan: Plan, settings: Settings, environment: Environment | None = None, *, observed: bool = True
     ) -> None:
+        self._tracing = require("asyncstreams._observe.tracing", "otel") if observed and settings.tracing else None
         self.worker = Worker(plan, settings, environment or Environment(KafkaBroker))
         self._observer = Observer(self.worker)
         self._listener = http.listen(settings.http) if observed and settings.http else None
@@ -115,11 +117,14 @@ class Launch:
         self.task.cancel()
 
     async def _run_observed(self) -> None:
-        async with self._observer.watching():
-            with serve_worker(self._listener, self._observer) if self._listener else nullcontext():
-                if self.url:
-                    log.info("Serving the dashboard, metrics and probes at %s", self.url)
-                await self.worker.run()
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._observer.watching())
+            if self._listener:
+                stack.enter_context(serve_worker(self._listener, self._observer))
+                log.info("Serving the dashboard, metrics and probes at %s", self.url)
+            if self._tracing:
+                await stack.enter_async_context(self._tracing.Tracing(self.worker.commons).installed())
+            await self.worker.run()
 
 
 @asynccontextmanager

@@ -54,29 +54,21 @@ class Census:
         behind, following = 0, job.behind
         while following is not None:
             behind, following = behind + 1, following.behind
-        trial, operator = _trial(job), job.operator
-        error = error_text(trial.error, job, self._secrets) if trial else None
-        if not trial and job in self.retrying and isinstance(operator, MapBatch):
-            error = type(operator.last_error).__name__  # It may be about any record of the batch.
+        trial = _trial(job)
         return Unfinished(
             key=key_text(job.key),
             offset=job.record.offset if job.record else None,
             age=self.now - job.since,
-            step=_step_name(operator),
+            step=_step_name(job.operator),
             activity=self.activities.get(job, "key"),
             attempt=job.attempt,
-            error=error,
+            error=error_text(trial.error, job, self._secrets) if trial else None,
             behind=behind,
         )
 
     def _find_holders(self, commons: Commons) -> None:
         for queue in commons.slots.turns:
             self._note(queue, "slot")
-        for program in commons.programs.values():
-            for batch in [
-                batch for each in program.operators.values() if isinstance(each, MapBatch) for batch in each._open
-            ]:
-                self._note((ticket.job for ticket in batch.tickets), "batch")
         for gate in commons.gates:
             self._note(gate.waiting, "rate_limit" if gate.limiter and gate.running < gate.permits else "step_limit")
         for circuits in commons.breakers.values():
@@ -113,12 +105,11 @@ class Census:
 
     def _place(self, job: Job) -> None:
         """For a head that has failed, or that nothing was found to hold."""
-        operator = job.operator
         if trial := _trial(job):
             self.retrying[job] = trial.began
-        elif isinstance(operator, MapBatch) and operator.last_error:  # Its batch has been called, and is put off.
-            self.retrying[job] = job.since
-        self.activities.setdefault(job, "retry" if job in self.retrying else "other")
+        self.activities.setdefault(
+            job, "retry" if trial else "batch" if isinstance(job.operator, MapBatch) else "other"
+        )
 
 
 def _trial(job: Job) -> Trial | None:

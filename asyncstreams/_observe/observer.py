@@ -39,7 +39,8 @@ class Observer:
         self.sampler = Sampler(commons, alone=self._alone)
         self._meter = Meter(commons)
         self._history: deque[tuple[int, float, int, int]] = deque(maxlen=_HISTORY)
-        self._asked: dict[Partition, Offsets] = {}  # What the broker last said of partitions that are not being read.
+        self._unread: dict[Partition, Offsets] = {}  # What the broker last said of partitions that have no task yet.
+        self._ends: dict[Partition, int] = {}  # And of those that are paused.
         self._unanswered: dict[Partition, float] = {}
         self._starved = 0
         self._last = self._checked = self._meter.read([])
@@ -126,14 +127,13 @@ class Observer:
     def _offsets(self) -> dict[Partition, Offsets]:
         known: dict[Partition, Offsets] = {}
         for tenure in self._tenures():
-            asked = {partition: self._asked[partition] for partition in tenure.feeds if partition in self._asked}
             if (task := tenure.task) is None:
-                known |= asked
+                known |= {each: self._unread[each] for each in tenure.feeds if each in self._unread}
                 continue
             stored = (tenure.committer or self._worker.membership.plain).stored
             for reader in task.readers:
                 partition = reader.partition
-                end, parked = asked[partition].end if partition in asked else 0, task.parked * (partition == task.id)
+                end, parked = self._ends.get(partition, 0), task.parked * (partition == task.id)
                 known[partition] = offsets.of_reader(reader, stored.get(partition), end, parked)
         return known
 
@@ -164,11 +164,12 @@ class Observer:
         commons = self._commons
         committed = commons.settings.isolation_level == "read_committed"
         while True:
-            await commons.environment.rest(2)
+            await commons.environment.rest(1)
             unread = [partition for tenure in self._tenures() if not tenure.task for partition in tenure.feeds]
-            unread += [reader.partition for task in self._tasks() for reader in task.readers if reader.paused]
+            paused = [reader.partition for task in self._tasks() for reader in task.readers if reader.paused]
             with suppress(AsyncStreamsError):
-                self._asked = await offsets.from_broker(commons.broker, unread, committed=committed) if unread else {}
+                self._ends = await commons.broker.end_offsets(paused, committed=committed) if paused else {}
+                self._unread = await offsets.from_broker(commons.broker, unread, committed=committed) if unread else {}
 
     def _complain(self, now: float, *, stalled: bool) -> None:
         verdict = self.status().verdict

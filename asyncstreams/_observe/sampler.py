@@ -30,7 +30,7 @@ from asyncstreams._observe.text import duration, printable
 from asyncstreams._runtime.commons import Commons
 from asyncstreams._scheduling.calls import Call
 from asyncstreams._scheduling.job import Operator
-from asyncstreams._scheduling.slots import Runner
+from asyncstreams._scheduling.runner import Runner
 from asyncstreams._scope import SCOPE, Scope
 
 log = logging.getLogger("asyncstreams")

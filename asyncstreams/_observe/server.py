@@ -51,7 +51,7 @@ async def serve_combined(address: str, worker_urls: Callable[[], list[str]]) -> 
 
 
 def _serve(listener: socket.socket, pages: _Pages) -> AbstractContextManager[None]:
-    page = files(__package__).joinpath("dashboard.html").read_bytes()
+    page = _dashboard()
 
     async def dashboard() -> Reply:
         return Reply(200, page, "text/html; charset=utf-8")
@@ -74,6 +74,12 @@ def _serve(listener: socket.socket, pages: _Pages) -> AbstractContextManager[Non
 
     routes = {"/": dashboard, "/status": status, "/metrics": scrape, "/healthz": health, "/readyz": readiness}
     return http.serving(listener, routes)
+
+
+def _dashboard() -> bytes:
+    folder = files(__package__) / "dashboard"
+    page, style, script = ((folder / name).read_bytes() for name in ("page.html", "style.css", "script.js"))
+    return page.replace(b"/* style.css */", style).replace(b"/* script.js */", script)
 
 
 class _Worker:

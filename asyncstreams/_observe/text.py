@@ -7,6 +7,7 @@ the record that it is about, and without anything that is quoted, is part of a U
 import re
 from collections.abc import Iterable, Sequence
 
+from asyncstreams._operators.batches import MapBatch
 from asyncstreams._scheduling.calls import Call
 from asyncstreams._scheduling.job import Job
 from asyncstreams._settings import FIELDS, Settings
@@ -39,9 +40,9 @@ def secrets_of(settings: Settings) -> list[str]:
 
 
 def error_text(error: BaseException, job: Job, secrets: Iterable[str]) -> str:
-    """The error that `job` met at the step where it stands. A codec's errors are all about the value."""
+    """The error that `job` met at the step where it stands. A codec's is about the value, and a batch's about any."""
     name = type(error).__name__
-    if not isinstance(job.operator, Call):
+    if not isinstance(job.operator, Call) or isinstance(job.operator, MapBatch):
         return name
     try:
         message, value = str(error), repr(job.item.value)

@@ -118,7 +118,7 @@ def _stuck(found: Findings) -> tuple[Verdict | None, bool]:
         remedy = "Mend the cause, or bound the step's Retry with attempts or within so that the record is given up."
     elif record.activity == "other":
         remedy = "It waits for a codec or a topic: check the schema registry and the log."
-    blocking = any(task is job.task and task.dispatcher.full and 2 * record.behind >= task.held for task in found.tasks)
+    blocking = any(task is job.task and _is_full(task) and 2 * record.behind >= task.held for task in found.tasks)
     if blocking:
         remedy += ' Its records fill the buffer and hold up other keys, which overflow="park" would prevent.'
     return Verdict("stuck_key", summary, remedy, record.step), blocking or census.now - overdue[job] >= _URGENT
@@ -149,10 +149,12 @@ def _cpu(found: Findings) -> Verdict | None:
 
 def _limit(found: Findings) -> Verdict | None:
     census, slots = found.census, found.commons.slots
+    # While there is room for them, fetched records stay in the inbox only for want of a slot.
+    fetched = sum(len(reader.inbox) for task in found.tasks if not _is_full(task) for reader in task.readers)
     waiting = {
         _rate_limit: census.count("rate_limit"),
         _step_limit: census.count("step_limit"),
-        _worker_limit: census.count("slot") if slots.busy >= slots.limit else 0,
+        _worker_limit: census.count("slot") + fetched if slots.busy >= slots.limit else 0,
     }
     rule = max(waiting, key=waiting.__getitem__)
     return rule(found, counted(waiting[rule], "record")) if waiting[rule] else None
@@ -183,7 +185,7 @@ def _step_limit(found: Findings, records: str) -> Verdict:
 def _worker_limit(found: Findings, records: str) -> Verdict:
     step = found.steps.get(found.census.busiest("running") or "")
     where = f", most by step {step.name}{_pace(step)}" if step else ""
-    summary = f"All {found.commons.slots.limit:,} slots are taken{where}, with {records} ready to run."
+    summary = f"All {found.commons.slots.limit:,} slots are taken{where}, with {records} waiting."
     remedy = f"Raise the concurrency setting if the services can take more. {_NO_PARTITIONS}"
     return Verdict("concurrency", summary, remedy, step.name if step else None)
 
@@ -220,9 +222,13 @@ def _stands_out(length: int, census: Census) -> bool:
     return length >= max(_LONG_LANE, census.followers / 5, 3 * usual)
 
 
+def _is_full(task: Task) -> bool:
+    return task.dispatcher.full and not task.commons.buffer.has_room(task.held, task.held_size)
+
+
 def _buffer(found: Findings) -> Verdict | None:
     buffer = found.commons.buffer
-    if not any(task.dispatcher.full and not buffer.has_room(task.held, task.held_size) for task in found.tasks):
+    if not any(map(_is_full, found.tasks)):
         return None
     setting = "buffer_records" if buffer.records >= buffer.most_records else "buffer_bytes"
     if found.backlog <= buffer.records:
