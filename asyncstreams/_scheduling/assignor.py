@@ -39,31 +39,33 @@ def _place(offers: Mapping[str, Offer], counts: Mapping[str, int]) -> dict[Parti
         for task in offer.owned
     }
     owners: dict[Partition, str] = {}
-    total: Counter[str] = Counter()
+    total = dict.fromkeys(offers, 0)
     for stage in range(max((len(offer.units) for offer in offers.values()), default=0)):
         able: dict[str, list[str]] = {}  # With patterns, members can know different topics for a while.
         for name, offer in offers.items():
             for unit in offer.units[stage]:
                 able.setdefault(unit[0], []).append(name)
         tasks = [Partition(topic, number) for topic in sorted(able) for number in range(counts.get(topic, 0))]
-        quota, spare = divmod(len(tasks), len(offers))
-        load: Counter[str] = Counter()
+        room = _quotas(len(tasks), Counter(previous.get(task) for task in tasks), total)
         for task in tasks:
-            keeper = previous.get(task)
-            if keeper in able[task.topic] and keeper is not None and load[keeper] < quota:
+            if (keeper := previous.get(task)) in able[task.topic] and keeper is not None and room[keeper]:
                 owners[task] = keeper
-                load[keeper] += 1
-        for task in tasks:  # The odd tasks stay too, unless that would pile those of all stages on one member.
-            keeper = previous.get(task)
-            if task not in owners and spare and keeper is not None and keeper in able[task.topic]:
-                lightest = min(total[name] for name in offers)
-                if load[keeper] == quota and total[keeper] <= lightest + 1:
-                    owners[task] = keeper
-                    load[keeper] += 1
-                    spare -= 1
+                room[keeper] -= 1
         for task in tasks:
             if task not in owners:
-                owners[task] = min(able[task.topic], key=lambda name: (load[name], total[name]))
-                load[owners[task]] += 1
-        total += load
+                owners[task] = max(able[task.topic], key=room.__getitem__)
+                room[owners[task]] -= 1
+            total[owners[task]] += 1
     return owners
+
+
+def _quotas(tasks: int, had: Counter[str | None], total: Mapping[str, int]) -> dict[str, int]:
+    """The odd tasks stay where they are, unless that would pile those of all stages on one member."""
+    quota, spare = divmod(tasks, len(total))
+    lightest = min(total.values())
+
+    def claim(name: str) -> tuple[bool, int, bool]:
+        has_odd = had[name] > quota
+        return not (has_odd and total[name] <= lightest + 1), total[name], not has_odd
+
+    return {name: quota + (rank < spare) for rank, name in enumerate(sorted(total, key=claim))}

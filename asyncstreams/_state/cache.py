@@ -13,7 +13,7 @@ from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, WALL, Row
 from asyncstreams._state.agenda import Agenda
 from asyncstreams._state.disk import Checkpoint, Disk
-from asyncstreams._state.keyed import COLD, ROW_COST, KeyState, Shelf, Undo, split
+from asyncstreams._state.keyed import ROW_COST, KeyState, Shelf, Undo, split
 
 T = TypeVar("T")
 Changes: TypeAlias = dict[tuple[bytes, bytes], Row | None]
@@ -125,8 +125,9 @@ class State:
         agenda = self.agenda if clock == EVENT else self.wall_agenda
         start = agenda.begin_page()
         for changes in (self.sealed, self.open):
-            for (key, slot), row in changes.items():
-                if row and row[1] == clock and not slot.startswith(COLD):
+            for (key, _), row in changes.items():
+                # Earlier rows have fired. Listing them again could push the horizon back to where it was.
+                if row and row[1] == clock and (row[2], key) >= start:
                     agenda.note(key, row[2])
         page = await self.offload(self.disk.dues, clock, start, agenda.PAGE + 1)
         agenda.end_page(page[: agenda.PAGE], page[-1] if len(page) > agenda.PAGE else None)

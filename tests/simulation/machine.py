@@ -122,7 +122,7 @@ class Process:
         )
         context = contextvars.copy_context()
         context.run(PROCESS.set, self)
-        self.launch = context.run(Launch, world.plan, settings, environment)
+        self.launch = context.run(Launch, world.plan, settings, environment, observed=False)
         self.worker = self.launch.worker
         if world.scenario.metadata_limit < 100:  # Less than a broker may be set to.
             self.worker.commons.metadata_limit = world.scenario.metadata_limit

@@ -36,23 +36,23 @@ class Scenario:
         self._random = random = Random(f"scenario {seed}")
         self._names = count()
         pick = random.choice
-        self.partitions = pick((1, 2, 2, 3))
-        self.workers = pick((1, 2, 2, 3))
+        self.partitions = pick((1, 1, 2, 2, 3))
+        self.workers = pick((1, 2, 2, 2, 3))
         self.backfill = random.random() < 0.5
         self.keys = pick((1, 3, 8, 30))
-        self.stateless = random.random() < 0.2
-        length = 1 if self.stateless else pick((1, 1, 1, 2, 2, 3))
+        self.stateless = random.random() < 0.25
+        length = 1 if self.stateless else pick((1, 1, 1, 1, 1, 2, 2, 3))
         self.disorder = pick((0, 60, 400)) if self.backfill or length == 1 else 0
         self.overflow = "wait" if self.stateless else self._overflow()
         self.order = "partition" if self.overflow == "wait" and random.random() < 0.1 else "key"
         self.beside = None  # The step that joins a second input.
         self.stages = [self._stage(number, last=number == length - 1) for number in range(length)]
-        self.arrivals = self._input(pick((20, 50, 100)) // (1 + length // 2))
+        self.arrivals = self._input(pick((12, 12, 24, 24, 70)) // (1 + length // 2))
         self.settings = {
             "guarantee": pick(("at_least_once", "at_least_once", "exactly_once")),
             "offset_reset": pick(("earliest", "latest", "error")),
             "concurrency": pick((1, 4, 100, 100)),
-            "buffer_records": pick((2, 8, 24, 1000)),
+            "buffer_records": pick((2, 6, 12, 1000)),
             "buffer_bytes": pick((300, 1 << 20, 1 << 20)),
             "cache_bytes": pick((1, 1, 1 << 20)),
             "commit_interval": pick((0.05, 0.3, 1)),
@@ -83,7 +83,8 @@ class Scenario:
     def topology(self, service):
         topology = Topology(GROUP, **self.settings)
         stream = topology.source(SOURCE, value=Event, order=self.order, overflow=self.overflow)
-        stream = stream.filter(lambda event: event.id, name="real")
+        if not self.stateless:
+            stream = stream.filter(lambda event: event.id, name="real")
         for stage in self.stages:
             for step in stage:
                 stream = step.build(stream, topology, service)
@@ -91,11 +92,16 @@ class Scenario:
 
     def _stage(self, number, last):
         random, first = self._random, number == 0
+        if self.stateless and random.random() < 0.5:  # The engine has shortcuts for these.
+            return [
+                *(random.choice((self._call, self._plain))() for _ in range(random.choice((0, 1, 1, 2)))),
+                self._sink(),
+            ]
         kinds = [self._call, self._call, self._plain, self._batch, self._split, self._sink]
         if not self.stateless:
             kinds += [self._checksum, self._checksum, self._reduce, self._windows, self._alarms]
             kinds += [self._timers, self._timers] if first else []
-        steps = [random.choice(kinds)() for _ in range(random.randint(1, 4))]
+        steps = [random.choice(kinds)() for _ in range(random.randint(1, 4 - min(number, 2)))]
         if first and self.backfill and self.order == "key" and not self.stateless and random.random() < 0.4:
             self.beside = self._second_input()
             steps.insert(random.randint(0, len(steps)), self.beside)
@@ -169,7 +175,7 @@ class Scenario:
         )
 
     def _input(self, length):
-        """No two timestamps are equal, so a merge has no ties. Each stream's partitions end with an empty event."""
+        """No two timestamps are equal, so a merge has no ties. An empty event at the end lets time run out."""
         random, at, arrivals = self._random, 0.0, []
         topics = [SOURCE, SOURCE, self.beside.name] if self.beside else [SOURCE]
         table = self.beside.name if isinstance(self.beside, TableJoin) else None
@@ -180,7 +186,7 @@ class Scenario:
             topic, key = random.choice(topics), f"k{min(random.randrange(self.keys), random.randrange(self.keys))}"
             event = None if topic == table and random.random() < 0.2 else Event(f"r{number}", number + 1)
             arrivals.append(Arrival(at, topic, murmur2(key.encode()) % self.partitions, key, event, timestamp))
-        for topic in sorted(set(topics) - {table}):
+        for topic in () if self.stateless else sorted(set(topics) - {table}):
             for partition in range(self.partitions):
                 key = next(key for key in map("end{}".format, count()) if self._home(key) == partition)
                 arrivals.append(Arrival(at, topic, partition, key, Event(""), DUSK))

@@ -23,14 +23,14 @@ from tests.simulation import verdict
 from tests.simulation.ledger import Ledger
 from tests.simulation.machine import Machine
 from tests.simulation.model import DUSK, Event
-from tests.simulation.scenario import GROUP, WORKER_FAULTS, Scenario
+from tests.simulation.scenario import GROUP, SOURCE, WORKER_FAULTS, Scenario
 from tests.simulation.service import Service
 from tests.simulation.steps import GlobalJoin
 from tests.support.checkers import Broken
 
 log = logging.getLogger("simulation")
 
-_STORM = 25  # Virtual seconds, at most.
+_STORM = 15  # Virtual seconds, at most.
 _PATIENCE = 90  # Virtual seconds of calm with no record written or committed, after which the workers are stuck.
 _TOMBSTONES_KEPT = 2
 
@@ -86,8 +86,8 @@ class World:
         self.final_states = {}
         self._machines = [Machine(self, f"w{number}", root / f"w{number}") for number in range(scenario.workers)]
         self._faults = [fault for fault in WORKER_FAULTS if fault in scenario.faults]
-        self._faults_left = self.random.choice((2, 5, 10))
-        self._risk = self.random.choice((0.01, 0.03, 0.08))
+        self._faults_left = self.random.choice((1, 2, 3, 8))
+        self._risk = self.random.choice((0.02, 0.05))
         self._errors = self.service.faults
 
     @property
@@ -147,8 +147,7 @@ class World:
             raise error
 
     def _create_sources(self):
-        for topic in {arrival.topic: None for arrival in self.scenario.arrivals}:
-            self._create_source(topic)
+        self._create_source(SOURCE)
         if self.scenario.beside:
             self._create_source(self.scenario.beside.name)
         for step in (step for stage in self.scenario.stages for step in stage if isinstance(step, GlobalJoin)):

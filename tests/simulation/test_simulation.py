@@ -1,0 +1,137 @@
+"""A few hundred seeds, and the evidence that they mean something: they repeat, and they catch planted bugs."""
+
+import logging
+import os
+import subprocess
+import sys
+from collections import Counter
+from itertools import count, islice
+from pathlib import Path
+
+import pytest
+
+from asyncstreams._broker.protocol import Committed
+from asyncstreams._formats import names, progress
+from asyncstreams._runtime.parking import Parking
+from asyncstreams._runtime.plain import PlainCommitter
+from asyncstreams._runtime.restore import Restore
+from asyncstreams._runtime.transactional import TransactionalCommitter
+from asyncstreams._runtime.watermarks import Announcer
+from asyncstreams._scheduling.offsets import Tracker
+from asyncstreams._state.agenda import Agenda
+from asyncstreams._state.cache import State
+from asyncstreams._state.keyed import KeyState
+from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS, WORKER_FAULTS, Scenario
+from tests.simulation.world import Failed, simulate
+
+
+@pytest.fixture(autouse=True)
+def _no_log():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize("first", [0, 100, 200])
+def test_a_hundred_seeds_keep_every_promise(first):
+    counts, topics = Counter(), set()
+    for seed in range(first, first + 100):
+        world = simulate(seed)
+        counts += world.counts
+        topics |= {partition.topic.rpartition(".")[2] for partition, found in world.ledger.records.items() if found}
+    assert {*WORKER_FAULTS, *REQUEST_FAULTS, "disk load", "disk dues", "disk remove"} <= set(counts)
+    assert set(DISK_FAULTS) & set(counts)
+    assert {"progress", "parked", "repartition", "changelog", "dead"} <= topics
+
+
+def test_a_seed_has_one_trace_under_any_hash_seed():
+    seeds = range(8)
+    program = f"from tests.simulation.world import simulate; print([simulate(seed).digest for seed in {seeds}])"
+    other = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "12345"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    digests = [simulate(seed).digest for seed in seeds]
+    assert other.stdout.strip() == str(digests)
+    assert len(set(digests)) == len(seeds)
+
+
+async def _do_nothing(*_):
+    pass
+
+
+async def _cut_to_fit(self, partition, cut):
+    return Committed(cut.offset, progress.encode_within(cut, self._commons.metadata_limit))
+
+
+def _seal_to_disk(self, now, seal=State.seal):
+    self.disk.write(self.open, {})
+    return seal(self, now)
+
+
+def _evict_unsaved(self, wanted, evict=State._evict):
+    self._saved = self._version
+    evict(self, wanted)
+
+
+def _never_page(self, time):
+    self.end_page([], None)
+    return False
+
+
+def _plain(scenario):
+    return scenario.stateless and scenario.settings["guarantee"] == "at_least_once"
+
+
+def _has(scenario, *kinds, stage=0):
+    return any(type(step).__name__ in kinds for steps in scenario.stages[stage:] for step in steps)
+
+
+def _crashes(scenario):
+    return "crash" in scenario.faults and len(scenario.arrivals) > 30 and scenario.keys > 1
+
+
+def _summing(scenario):
+    return _has(scenario, "Checksum", "Reduce") and _crashes(scenario)
+
+
+_serial = count()
+# What is replaced, with what, and the scenarios in which that could show.
+BUGS = {
+    "committing before acknowledgement": (PlainCommitter, "_flush", _do_nothing, _plain),
+    "cutting the map in a transaction": (
+        *(TransactionalCommitter, "_encode", _cut_to_fit),
+        lambda s: s.metadata_limit < 100 and _crashes(s) and _has(s, "Call") and not _plain(s),
+    ),
+    "running finished records again": (Tracker, "needed", lambda _, records: records, _crashes),
+    "fencing nobody": (names, "transactional_id", lambda *_: f"id{next(_serial)}", lambda s: "freeze" in s.faults),
+    "writing the disk before the commit": (State, "seal", _seal_to_disk, _summing),
+    "trusting the disk without catching up": (Restore, "_catch_up", _do_nothing, _summing),
+    "evicting unsaved state": (State, "_evict", _evict_unsaved, lambda s: _summing(s) and s.keys > 8),
+    "keeping the writes of a failed record": (KeyState, "roll_back", lambda *_: None, _summing),
+    "forgetting the timers on disk": (Agenda, "needs_page", _never_page, lambda s: _has(s, "Windows", "Timers")),
+    "a watermark that passes unfinished records": (
+        *(Announcer, "_time", lambda self: self._timeline.clock.time),
+        lambda s: _has(s, "Windows", "Sessions", stage=1) and _has(s, "Call"),
+    ),
+    "queueing a recovered record behind later ones": (
+        *(Parking, "_is_recovered", lambda *_: False),
+        lambda s: s.overflow == "park" and s.settings["buffer_records"] < 10 and _crashes(s) and _has(s, "Call"),
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(bug, monkeypatch):
+    owner, name, replacement, could_show = BUGS[bug]
+    with monkeypatch.context() as patches:
+        patches.setattr(owner, name, replacement)
+        with pytest.raises(Failed, match=r"(?s)^Broken: .*python -m tests.simulation --seed \d+$") as caught:
+            for seed in islice((seed for seed in count() if could_show(Scenario(seed))), 200):
+                simulate(seed)
+    assert str(caught.value).endswith(f"--seed {seed}")
+    simulate(seed)
