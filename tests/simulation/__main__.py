@@ -38,7 +38,7 @@ def sweep(seeds):
         except Failed as failure:
             failures += 1
             print(failure, flush=True)
-        if done % 1000 == 0 or done == len(seeds):
+        if done % 250 == 0 or done == len(seeds):
             cost = 1000 * (time.process_time() - began) / done
             print(f"{done} seeds, {failures} failed, {cost:.0f} ms of CPU each", flush=True)
     print(", ".join(f"{what}: {count}" for what, count in sorted(counts.items())))
