@@ -13,6 +13,6 @@ def main() -> NoReturn:
         sys.path.insert(0, os.getcwd())
 
     from asyncstreams._cli.commands import execute
-    from asyncstreams._cli.exits import leave
+    from asyncstreams._cli.process import leave
 
     leave(execute(sys.argv[1:]))

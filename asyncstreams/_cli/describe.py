@@ -7,6 +7,7 @@ from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.topics import internal_topics, outside_topics
+from asyncstreams._cli.words import counted
 from asyncstreams._plan import Node, Plan, Stage
 from asyncstreams._policies import Policy
 from asyncstreams._runtime.layout import Layout
@@ -28,7 +29,7 @@ def describe(args: argparse.Namespace) -> int:
 
 
 def _text(plan: Plan, settings: Settings) -> Iterator[str]:
-    yield f"{settings.group}: {settings.guarantee}, up to {settings.concurrency:,} calls at once in each worker"
+    yield f"{settings.group}: {settings.guarantee}, up to {counted(settings.concurrency, 'call')} at once per worker"
     for number, stage in enumerate(plan.stages, 1):
         yield f"\n{_heading(number, stage)}"
         seen: set[Node] = set()
@@ -46,7 +47,7 @@ def _tree(node: Node, first: str, rest: str, seen: set[Node]) -> Iterator[str]:
         yield f"{first}{_title(node)}, as above"
         return
     seen.add(node)
-    yield f"{first}{_title(node)}{''.join(f'  ({notes})' for notes in [_notes(node)] if notes)}"
+    yield first + _title(node) + (f"  ({notes})" if (notes := _notes(node)) else "")
     edges = list(_edges(node))
     for at, (label, child) in enumerate(edges, 1):
         if len(edges) == 1 and not label:

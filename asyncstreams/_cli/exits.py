@@ -1,13 +1,11 @@
-"""How the command ends: what it says about an error, with which status, and without waiting for stuck threads."""
+"""What the command says about an error, and with which exit status."""
 
-import atexit
 import logging
 import os
 import sys
 import traceback
 from contextlib import suppress
 from types import TracebackType
-from typing import NoReturn
 
 from asyncstreams._cli.logs import console
 from asyncstreams._errors import AsyncStreamsError, RecordError, UsageError
@@ -58,12 +56,3 @@ def _users_part(frames: TracebackType | None) -> TracebackType | None:
     while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
         frames = frames.tb_next
     return frames
-
-
-def leave(status: int) -> NoReturn:
-    """Ends the process. Python would wait for every thread, and a handler's may never return."""
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    os._exit(status)

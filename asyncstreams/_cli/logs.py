@@ -64,7 +64,7 @@ def start_logs(args: argparse.Namespace) -> None:
 
     def name_worker(record: logging.LogRecord) -> bool:
         record.worker = worker
-        return True
+        return not (record.name == "asyncstreams" and str(record.msg).startswith("Serving "))  # On a private port.
 
     console.setFormatter(JsonFormatter() if getattr(args, "log_format", "") == "json" else _TextFormatter(worker))
     console.addFilter(PositionFilter())

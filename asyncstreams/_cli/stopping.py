@@ -11,14 +11,16 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from asyncstreams._cli.exits import CLEAN, FAILED, leave
+from asyncstreams._cli.exits import CLEAN, FAILED
+from asyncstreams._cli.process import after, leave_now
 
 DRAIN, AT_ONCE = 1, 2
 
 _ORPHAN_DRAIN = 3.0
-_TO_STOP_AT_ONCE = 3.0
+_TO_STOP_AT_ONCE = 5.0
 _TO_COMMIT_AND_CLOSE = 20.0
 log = logging.getLogger("asyncstreams.cli")
 
@@ -56,8 +58,9 @@ class Stopper:
         with self._lock:
             while self._level < min(level, AT_ONCE):
                 self._level += 1
-                _after(self._patience if self._level == DRAIN else _TO_STOP_AT_ONCE, _give_up)
-                self._pass_on(number)
+                after(self._patience if self._level == DRAIN else _TO_STOP_AT_ONCE, _give_up)
+                with suppress(RuntimeError):  # The loop is closed, and the process about to end.
+                    self._pass_on(number)
 
     def _follow(self, lifeline: int) -> None:
         while order := os.read(lifeline, 1):
@@ -68,12 +71,6 @@ class Stopper:
 
 
 def _give_up() -> None:
-    _after(1, lambda: os._exit(FAILED))
+    after(1, lambda: os._exit(FAILED))  # Even the log may be stuck.
     log.error("The app did not stop in time. Does a handler block the event loop, or a resource never close?")
-    leave(FAILED)
-
-
-def _after(seconds: float, action: Callable[[], object]) -> None:
-    timer = threading.Timer(seconds, action)
-    timer.daemon = True
-    timer.start()
+    leave_now(FAILED)

@@ -30,7 +30,7 @@ class Supervisor:
         self._settings = settings
         self._numbers = range(1, count + 1)
         self._children: dict[int, Child] = {}
-        self._urls: dict[int, str] = {}
+        self._urls = [""] * count  # Empty while a worker is down.
         self._stopping = asyncio.Event()
         self._signals = 0
         self._status = CLEAN
@@ -40,7 +40,8 @@ class Supervisor:
         loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             if self._settings.http:
-                await stack.enter_async_context(serve_combined(self._settings.http, lambda: list(self._urls.values())))
+                url = await stack.enter_async_context(serve_combined(self._settings.http, self._urls.copy))
+                log.info("Serving the dashboard, metrics and probes of all workers at %s", url)
             stopper.attach(
                 lambda number: loop.call_soon_threadsafe(self._signalled, number), self._settings.shutdown_timeout + 5
             )
@@ -77,11 +78,11 @@ class Supervisor:
         while not self._stopping.is_set():
             child, born = self._start(number), loop.time()
             await child.ended
+            self._urls[number - 1] = ""
             if child.status or self._stopping.is_set():
                 early = child.ended.result() in (-signal.SIGINT, -signal.SIGTERM)  # It had no handler yet.
                 return self._stop(DRAIN, CLEAN if early else FAILED if child.status is None else child.status)
             if child.status == CLEAN and self._settings.until_caught_up:
-                self._urls.pop(number, None)
                 return None
             crashes = 0 if loop.time() > born + _STEADY else crashes
             if crashes == len(_BACK_OFF):
@@ -100,7 +101,7 @@ class Supervisor:
         if self._settings.http:
             address = _free_address()
             words.append(f"--http={address}")
-            self._urls[number] = f"http://{address}"
+            self._urls[number - 1] = f"http://{address}"
         self._children[number] = child = Child(words, f"worker {number}")
         log.info("Started worker %d as process %d", number, child.pid)
         return child

@@ -1,5 +1,7 @@
 """From a field of a JSON line to the bytes that a producer would have sent as the key."""
 
+import re
+
 import msgspec
 
 from asyncstreams._codecs import Pending, codec_for, take_apart
@@ -8,6 +10,7 @@ from asyncstreams._settings import nearest
 
 _fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _text_of = msgspec.json.Decoder(str).decode
+_WHOLE = re.compile(rb"(-?\d+)\.0+")  # Spreadsheets and pandas write the id 12 as 12.0, and it must still join.
 
 
 class NotJson(ValueError):
@@ -61,7 +64,9 @@ class KeyWriter:
                 raise ValueError(f"The key {shown!a} does not fit the key type, {self._codec.name}: {error}") from None
 
     def _read(self, json: bytes) -> object:
+        if json.endswith(b"0") and (whole := _WHOLE.fullmatch(json)):
+            json = whole[1]
         if not self._is_text:
             return self._decode(json)
-        text = _text_of(json) if json[0] in b'"[{' else json.decode()  # A number keeps its spelling.
+        text = _text_of(json) if json[0] in b'"[{' else json.decode()
         return text.encode() if self._is_bytes else text

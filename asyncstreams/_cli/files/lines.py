@@ -43,7 +43,7 @@ def read_lines(stream: io.FileIO, name: str) -> Iterator[list[Line]]:
             yield lines
         if not data:
             return
-        number, data = number + len(texts), stream.read(_CHUNK)
+        number, data = number + len(texts), stream.read(max(_CHUNK, len(rest)))
 
 
 def _opening(stream: io.FileIO, name: str) -> bytes:

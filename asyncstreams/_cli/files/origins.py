@@ -15,7 +15,7 @@ from asyncstreams._broker.protocol import Headers, Outgoing
 HEADER = "input.line"
 
 _REMEMBERED = 100_000
-_PLACE = re.compile(r"topic ([\w.-]+), partition 0, offset (\d+)")
+_PLACE = re.compile(r"topic ([\w.-]+), partition 0, offset (\d+)(?:, key null)?")
 
 
 class Origins(logging.Filter):

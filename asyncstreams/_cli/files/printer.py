@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import os
 import select
 import sys
 from collections.abc import Sequence
@@ -26,16 +25,12 @@ class Printer:
         shape = b'{"topic":"%s","key":%%s,"value":%%s}\n' % topic.encode()
         lines = [shape % (key or b"null", (value or b"null").replace(b"\n", b" ")) for key, value, _, _ in records]
         self.count += len(lines)
-        self._writing = self._loop.run_in_executor(self._thread, self._write, b"".join(lines))
+        self._writing = self._loop.run_in_executor(self._thread, self._write, _escape_separators(b"".join(lines)))
         self._writing.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def flush(self) -> None:
         if self._writing:
             await asyncio.shield(self._writing)
-
-    def abandon(self) -> None:
-        """Keeps the end of the process from waiting for a write that is stuck, or from failing at another."""
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
 
     def _write(self, data: bytes) -> None:
         try:
@@ -45,6 +40,13 @@ class Printer:
             self._loop.call_soon_threadsafe(self.closed.set)
         except (OSError, AttributeError) as error:
             raise AsyncStreamsError(f"Standard output cannot be written: {error}") from None
+
+
+def _escape_separators(data: bytes) -> bytes:
+    """JSON allows these in a string, but `str.splitlines` and its like would cut the line there."""
+    for separator in () if data.isascii() else "\x85\u2028\u2029":
+        data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data
 
 
 def nobody_reads() -> bool:

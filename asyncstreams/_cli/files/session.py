@@ -12,6 +12,7 @@ from asyncstreams._cli.files.inputs import Supply
 from asyncstreams._cli.files.lines import LONGEST
 from asyncstreams._cli.files.printer import nobody_reads
 from asyncstreams._cli.files.summary import summarize
+from asyncstreams._cli.process import discard_output
 from asyncstreams._durations import NEVER
 from asyncstreams._environment import Environment, wall
 from asyncstreams._errors import AsyncStreamsError, RecordError
@@ -48,13 +49,13 @@ class Session:
                 await self._work()
         except RecordError as error:
             if isinstance(error.__cause__, BrokenPipeError) and nobody_reads():
-                return printer.abandon()
+                return discard_output()
             error.args = (origins.rewrite(str(error)),)
             raise
         if printer.closed.is_set():
-            return printer.abandon()
+            return discard_output()
         if self._launch.task.cancelled():
-            printer.abandon()
+            discard_output()
             raise AsyncStreamsError("Stopped at once by a second signal.")
         seconds = asyncio.get_running_loop().time() - self._began
         lines = sum(feeder.count for feeder in self._feeders)

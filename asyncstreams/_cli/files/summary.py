@@ -25,7 +25,7 @@ def summarize(worker: Worker, broker: FileBroker, lines: int, seconds: float, *,
 def _gain(calls: int, spent: float, seconds: float) -> str:
     if not calls:
         return ""
-    total = f" The time in {counted(calls, 'call')} adds up to {spent:,.1f} s"
     if spent < 1.5 * seconds:
-        return f"{total}, so there was little for concurrency to gain."
-    return f"{total}: concurrency made it {spent / seconds:,.{1 if spent < 10 * seconds else 0}f} times as fast."
+        return f" Its {counted(calls, 'call')} took {spent:,.1f} s in all, so there was little for concurrency to gain."
+    ratio = f"{spent / seconds:,.{1 if spent < 10 * seconds else 0}f}"
+    return f" Concurrency fitted {spent:,.1f} s of calls into that time, {ratio} at once on average."
