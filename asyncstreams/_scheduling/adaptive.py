@@ -6,15 +6,17 @@ when they buy only latency or errors it goes down. It never rests, so it follows
 unloaded latency as a baseline, which a busy app never gets to see, and errors that do not depend on the load cancel
 out.
 
-Three things need care:
+Four things need care:
 
 - A round samples calls by their start, since the first to end are the quick ones.
 - The noisier the service, the longer the steps and the rounds, or the climb would be a random walk.
 - A service that refuses calls above its capacity has a cliff and no hill, and each step over it fails calls. Once
   failures have shown where it is, the limit closes in on it by halves, and then looks over it only now and again.
+- A service that slumps would make rounds last minutes, just when the limit is far too high. That cuts it at once.
 """
 
 import math
+from collections import deque
 from collections.abc import Hashable
 from statistics import fmean, median
 from typing import NamedTuple
@@ -81,13 +83,37 @@ class _Round:
         return _Reading(load, mean, load * succeeding / mean, samples, self.failures, noise)
 
 
+class _Slump:
+    """Notices when most calls are slow, and for longer than one stall would explain."""
+
+    def __init__(self) -> None:
+        self._slow: list[float] = []
+        self._lead = 0  # Of slow calls over others, since the first.
+        self._since = 0.0
+
+    def depth(self, started: float, now: float, usual: float) -> float | None:
+        """How many times slower than usual the service is, once that is plain."""
+        if now - started <= 3 * usual:
+            self._lead = max(0, self._lead - 2)
+            return None
+        if not self._lead:
+            self._slow, self._since = [], now
+        self._lead += 1
+        self._slow.append(now - started)
+        return median(self._slow) / usual if started >= self._since and self._lead >= _FEW else None
+
+
 class AdaptiveLimit:
     def __init__(self, most: int) -> None:
         self.limit = min(_FIRST_LIMIT, most)
         self._most = most
         self._round = _Round(_SAMPLES[0], 0)
         self._last: _Reading | None = None
+        self._started: dict[Hashable, float] = {}
+        self._slump = _Slump()
+        self._recent: deque[_Reading] = deque(maxlen=3)
         self._noise = 0.0
+        self._precision = _PRECISION  # Less will do where the hill is steep.
         self._fall = 1.0  # How steeply goodput has lately fallen past its peak. A sharp peak needs short steps.
         self._run = _LONG_RUN  # How many rounds in a row have clearly asked for more, or below zero, for less.
         self._cliff: int | None = None  # The lowest limit known to cause failures.
@@ -98,6 +124,7 @@ class AdaptiveLimit:
     def start(self, call: Hashable, now: float, load: int) -> None:
         """`load` counts the calls that are running or about to."""
         round = self._round
+        self._started[call] = now
         if round.skip:
             round.skip -= 1
         elif len(round.loads) < round.size:
@@ -106,8 +133,11 @@ class AdaptiveLimit:
 
     def end(self, call: Hashable, now: float, ok: bool | None) -> None:
         """`ok` is None for a call that says nothing of the service."""
-        round = self._round
-        if (started := round.running.pop(call, None)) is None:
+        round, started = self._round, self._started.pop(call)
+        if ok and self._recent and (depth := self._slump.depth(started, now, self._slowest_expected())):
+            self._start_over(self.limit / depth**0.75)
+            return
+        if round.running.pop(call, None) is None:
             return
         if ok is None:
             round.loads.pop()
@@ -117,7 +147,18 @@ class AdaptiveLimit:
         else:
             round.failures += 1
         if round.complete or self._plainly_worse(round):
-            self._move(self._choose(round.read(now)))
+            self._recent.append(reading := round.read(now))
+            self._move(self._choose(reading))
+
+    def _slowest_expected(self) -> float:
+        """By the best of the recent rounds, since the latest may have caught some of the slump."""
+        return min(reading.latency * max(1, self.limit / reading.load) ** 4 for reading in self._recent)
+
+    def _start_over(self, limit: float) -> None:
+        self._last, self._cliff, self._slump = None, None, _Slump()
+        self._run, self._fall, self._precision = -1, 1, 2 * _PRECISION
+        self._recent.clear()
+        self._move(limit)
 
     def _plainly_worse(self, round: _Round) -> bool:
         """Such a round ends early, since each further sample would be another failed or crawling call."""
@@ -143,9 +184,6 @@ class AdaptiveLimit:
             self._run = max(self._run, 0)
         if reading.load < 0.8 * self.limit:  # Something else holds calls back, so the limit was not put to the test.
             return self.limit
-        if last and reading.latency > 3 * last.latency * max(1, reading.load / last.load) ** 4:
-            self._last, self._run = None, -_LONG_RUN  # No step does that, so the service changed within this round.
-            return self.limit / 2
         if last is None or over_a_cliff or not last.goodput or abs(math.log(reading.load / last.load)) < 0.02:
             return self.limit * self._stride() ** (-1 if self._run < 0 or self.limit == self._most else 1)
         return self._climb(last, reading)
@@ -172,12 +210,13 @@ class AdaptiveLimit:
             gain = 0.0 if reading.failures else _STEEP
         else:
             gain = math.log(max(reading.goodput, 1e-9) / last.goodput) / rise
-        self._linger = reading.goodput < 0.8 * last.goodput
-        self._fall = min(max(-gain, 0.9 * self._fall, 1), 3)
+        self._linger = reading.goodput < 0.8 * last.goodput and (rise < 0 or reading.load < 1.8 * last.load)
+        self._precision = min(max(_PRECISION, 0.35 * abs(gain - _WORTHWHILE)), 2 * _PRECISION)
+        self._fall = min(max(-gain, 0.96 * self._fall, 1), 3)
         if gain > _WORTHWHILE:
             self._run = max(self._run, 0) + 1 if gain > _STEEP and rise > 0 else 0
             return self.limit * self._stride()
-        self._run = min(self._run, 0) - 1 if gain < -_STEEP and rise < 0 else 0
+        self._run = min(self._run, 0) - 1 if gain < _WORTHWHILE - math.sqrt(self._noise) and rise < 0 else 0
         return min(self.limit / self._stride(), math.sqrt(self.limit * last.load))
 
     def _stride(self) -> float:
@@ -189,6 +228,6 @@ class AdaptiveLimit:
         before = self.limit
         self.limit = max(1, min(self._most, math.ceil(wanted) if wanted > before else math.floor(wanted)))
         rise = max(abs(math.log(self.limit / before)), math.log(self._stride()))
-        samples = min(2 * self._noise / (rise * _PRECISION * self._fall) ** 2, _SAMPLES[1])
-        size = max(_SAMPLES[0], self.limit, round(samples)) * (4 if self._linger and self._run >= 0 else 1)
+        samples = min(2 * self._noise / (rise * self._precision) ** 2, _SAMPLES[1])
+        size = max(_SAMPLES[0], self.limit, round(samples)) * (3 if self._linger else 1)
         self._round, self._linger = _Round(size, max(0, self.limit - before)), False

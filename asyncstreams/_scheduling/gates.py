@@ -148,7 +148,7 @@ class Gate:
         self._invite()
         return False
 
-    def leave(self, job: Job, tenant: Hashable, outcome: Outcome, started: float = 0) -> bool:
+    def leave(self, job: Job, tenant: Hashable, outcome: Outcome) -> bool:
         """Returns the permit, and says whether the call ended under an open breaker."""
         if self.adaptive:
             ok = None if outcome is Outcome.UNKNOWN else outcome is Outcome.SUCCESS

@@ -20,15 +20,21 @@ def pareto(random):
 
 
 def cached(random):
-    return 0.02 if random.random() < 0.5 else 2
+    return 0.02 if random.random() < 0.5 else 1.98
 
 
 class Service:
     """`capacity` is a number, or a function of the time. `errors` is a share that fails at any load."""
 
+    efficiency = 1  # The share of its capacity that the best fixed concurrency gets out of it.
+
     def __init__(self, random, capacity, noise=steady, errors=0):
         self.random, self.noise, self.errors = random, noise, errors
         self.capacity = capacity if callable(capacity) else lambda now: capacity
+
+    def best(self, now):
+        """Successes a second at the best fixed concurrency. Every noise has a mean of 1."""
+        return self.efficiency * self.capacity(now) * (1 - self.errors) / BASE
 
     def answer(self, now, running):
         latency, ok = self.serve(now, running, self.capacity(now), BASE * self.noise(self.random))
@@ -54,6 +60,8 @@ class Linear(Service):
 
 
 class Quadratic(Service):
+    efficiency = 0.5
+
     def serve(self, now, running, capacity, work):
         return work * (1 + (running / capacity) ** 2), True
 
