@@ -6,6 +6,7 @@ commits, and leaves running calls alone. `assigned` closes the tasks that moved 
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -44,6 +45,7 @@ class Membership:
         self._commons = commons
         self._background = Background(commons.fail)
         self._runs: dict[Partition, asyncio.Task[None]] = {}
+        self._files: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._by_partition: dict[Partition, Tenure] = {}
         self._generation = _NO_GENERATION
         self._started = commons.environment.wall()
@@ -139,7 +141,7 @@ class Membership:
             # One that is still being taken over may have read progress that another worker has since moved on.
             if list(wanted.get(task, ())) != list(tenure.feeds) or not (unbroken or tenure.task):
                 self.tenures.pop(task).end(Stale("it has moved"))
-                self._runs[task].cancel()
+                self._runs.pop(task).cancel()
         self._divide(wanted, terms)
         self.stable.set()
         self.unstable_since = None
@@ -148,7 +150,7 @@ class Membership:
         for task, feeds in wanted.items():
             if task not in self.tenures:
                 self.tenures[task] = tenure = Tenure(self._commons, self, feeds)
-                self._runs[task] = self._background.start(tenure.run(self._runs.get(task)))
+                self._runs[task] = self._background.start(tenure.run(self._files[task]))
         self._by_partition = {partition: tenure for tenure in self.tenures.values() for partition in tenure.feeds}
         self.plain.resume()
         self._report(terms)

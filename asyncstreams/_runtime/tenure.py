@@ -71,9 +71,11 @@ class Tenure:
         self._readers: dict[Partition, Reader] = {}
         self._ending: asyncio.Future[BaseException] = commons.loop.create_future()
 
-    async def run(self, predecessor: asyncio.Task[None] | None) -> None:
-        if predecessor:  # It has the task's file open until it has ended.
-            await asyncio.wait([predecessor])
+    async def run(self, files: asyncio.Lock) -> None:
+        async with files:  # An earlier tenure of the task has them open until it has ended.
+            await self._keep_taking_over()
+
+    async def _keep_taking_over(self) -> None:
         strikes = 0
         while not self._commons.stopping.is_set():
             async with AsyncExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import sys
 import time
@@ -31,6 +32,8 @@ def replay(seed, requests):
 
 def sweep(seeds):
     logging.disable()
+    gc.freeze()
+    gc.set_threshold(50_000)
     counts, failures, began = Counter(), 0, time.process_time()
     for done, seed in enumerate(seeds, 1):
         try:

@@ -108,6 +108,10 @@ class DiskThread:
             self._later(self._work)
 
 
+def _exit():
+    pass
+
+
 class Process:
     def __init__(self, world, name, directory):
         self.name = name
@@ -115,11 +119,10 @@ class Process:
         self._world = world
         random, settings = world.random, replace(world.settings, state_dir=str(directory))
         self.network = Network(world, self)
+        self.disk = DiskThread(world, self)
         self.broker = MemoryBroker(world.cluster, settings, self.network, batch_records=random.choice((3, 500)))
         stopwatch = count(0, random.choice((1e-5, 1e-5, 3e-3))).__next__
-        environment = Environment(
-            lambda _: self.broker, world.wall, stopwatch, Random(random.random()), DiskThread(world, self)
-        )
+        environment = Environment(lambda _: self.broker, world.wall, stopwatch, Random(random.random()), self.disk)
         context = contextvars.copy_context()
         context.run(PROCESS.set, self)
         self.launch = context.run(Launch, world.plan, settings, environment, observed=False)
@@ -174,6 +177,7 @@ class Machine:
                 return
             self.process = process = Process(world, f"{self._name}.{life}", self._directory)
             await asyncio.wait([process.launch.task])
+            await process.disk(_exit)  # Its files close with it.
             self.process = None
             world.ended(process)
             self._mistreat_disk()

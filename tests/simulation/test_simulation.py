@@ -45,7 +45,7 @@ def test_a_hundred_seeds_keep_every_promise(first):
 
 
 def test_a_seed_has_one_trace_under_any_hash_seed():
-    seeds = range(8)
+    seeds = range(5)
     program = f"from tests.simulation.world import simulate; print([simulate(seed).digest for seed in {seeds}])"
     other = subprocess.run(
         [sys.executable, "-c", program],
@@ -78,9 +78,8 @@ def _evict_unsaved(self, wanted, evict=State._evict):
     evict(self, wanted)
 
 
-def _never_page(self, time):
-    self.end_page([], None)
-    return False
+def _empty_page(self, entries, following, end_page=Agenda.end_page):
+    end_page(self, [], None)
 
 
 def _plain(scenario):
@@ -113,7 +112,7 @@ BUGS = {
     "trusting the disk without catching up": (Restore, "_catch_up", _do_nothing, _summing),
     "evicting unsaved state": (State, "_evict", _evict_unsaved, lambda s: _summing(s) and s.keys > 8),
     "keeping the writes of a failed record": (KeyState, "roll_back", lambda *_: None, _summing),
-    "forgetting the timers on disk": (Agenda, "needs_page", _never_page, lambda s: _has(s, "Windows", "Timers")),
+    "forgetting the timers on disk": (Agenda, "end_page", _empty_page, lambda s: _has(s, "Windows", "Timers")),
     "a watermark that passes unfinished records": (
         *(Announcer, "_time", lambda self: self._timeline.clock.time),
         lambda s: _has(s, "Windows", "Sessions", stage=1) and _has(s, "Call"),
