@@ -30,7 +30,8 @@ def explain(error: BaseException) -> int:
     elif isinstance(error, AppCodeError | RecordError) and cause:
         cause.__traceback__ = _users_part(cause.__traceback__)
         # What a codec raised has no frame of the user's, and the message says all that there is to say.
-        _say(str(error), cause if cause.__traceback__ or cause.__cause__ or isinstance(error, AppCodeError) else None)
+        tells_more = cause.__traceback__ or cause.__cause__ or hasattr(cause, "__notes__")
+        _say(str(error), cause if tells_more or isinstance(error, AppCodeError) else None)
     elif isinstance(error, AsyncStreamsError):
         _say(str(error))
     else:

@@ -69,7 +69,8 @@ class Shell:
     def start(self, line, log="log", **options):
         """A process of its own, whose standard error goes to the file `log`."""
         with open(self.folder / log, "w") as errors:
-            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors} | options
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+            streams |= {"env": os.environ | {"TMPDIR": str(self.folder), "TERM": "xterm"}} | options
             command = [sys.executable, "-m", "asyncstreams", *line.split()]
             self._processes.append(subprocess.Popen(command, cwd=self.folder, start_new_session=True, **streams))
         return self._processes[-1]

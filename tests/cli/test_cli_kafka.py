@@ -1,5 +1,7 @@
 """`run`, `replay` and `reset` on real Kafka."""
 
+import asyncio
+import itertools
 import json
 import os
 import re
@@ -8,6 +10,7 @@ import urllib.request
 
 import pytest
 
+from asyncstreams import BrokerError, Topology
 from tests.cli.driving import is_alive
 from tests.support.checkers import ExactlyOnce, History, Input, KeyOrder, NoLoss, Output
 from tests.support.kafka import free_port
@@ -128,12 +131,24 @@ def test_replay_filters_and_never_sends_a_letter_twice(shell, app, outsider, uni
     assert shell("replay app:topology --key k1 --key k2").out == "Replayed 300 dead letters.\n"
     assert shell("replay app:topology --key k1").out == "Replayed 0 dead letters.\n"
 
-    rivals = {log: shell.start("replay app:topology", log) for log in ("a", "b")}
-    for log, rival in rivals.items():
-        assert rival.wait(60) == 0 or "Another replay" in shell.read(log)
-    assert shell("replay app:topology").status == 0
-    assert would("") == 0
     shell.write("fixed", "")
+    seen, rival = itertools.count(), []
+
+    def with_a_rival_halfway(_):
+        if next(seen) == 700:
+            rival.append(shell("replay app:topology").out)
+        return True
+
+    async def replay_from_inside():
+        topology = Topology(unique, brokers=outsider.brokers, dead_letter=f"{unique}-dead", session_timeout=60)
+        topology.source(f"{unique}-in", value=int).sink(f"{unique}-out")
+        async with topology.running() as running:
+            with pytest.raises(BrokerError, match=r"Another replay .* had sent 500 letters"):
+                await running.replay(with_a_rival_halfway)
+
+    asyncio.run(replay_from_inside())
+    assert rival == ["Replayed 2,200 dead letters.\n"]
+    assert would("") == 0
     assert shell("run app:topology --until-caught-up").status == 0
     History(inputs, outputs=outputs(outsider, unique)).check(NoLoss(), ExactlyOnce())
 

@@ -136,7 +136,7 @@ def test_an_apps_open_files_and_pools_end_as_in_any_python_program(shell):
 def test_a_terminal_shows_progress_and_is_left_clean(shell):
     shell.app("topology.source('in', order='none').sink('out')")
     master, terminal = pty.openpty()
-    process = shell.start(RUN, stderr=terminal, env=os.environ | {"TERM": "xterm"})
+    process = shell.start(RUN, stderr=terminal)
     os.close(terminal)
     send(process, b"1\n2\n3\n")
     screen, deadline = b"", time.monotonic() + 30

@@ -106,6 +106,13 @@ def test_a_file_stays_importable_for_process_children(shell):
     assert process.returncode == 0
 
 
+def test_a_failure_in_a_process_child_shows_the_users_line(shell):
+    shell.app("def invert(n): return 1 / n\ntopology.source('in').map(invert, run_in='process').sink('out')")
+    result = shell("run app:topology --input -", "0")
+    assert result.status == 1
+    assert 'app.py", line 2, in invert' in result.err
+
+
 @pytest.mark.parametrize(
     ("code", "says"),
     [("import missing_thing", "No module named 'missing_thing'"), ("x = (", "SyntaxError"), ("exit(0)", "SystemExit")],

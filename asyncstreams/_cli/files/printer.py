@@ -13,6 +13,8 @@ from asyncstreams._errors import AsyncStreamsError
 
 class Printer:
     def __init__(self) -> None:
+        if sys.stdout is None:
+            raise AsyncStreamsError("Standard output is closed, and a run on files prints there.")
         self.count = 0
         self.closed = asyncio.Event()  # Nobody reads any more.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="asyncstreams output")
@@ -38,7 +40,7 @@ class Printer:
             sys.stdout.buffer.flush()
         except BrokenPipeError:
             self._loop.call_soon_threadsafe(self.closed.set)
-        except (OSError, AttributeError) as error:
+        except OSError as error:
             raise AsyncStreamsError(f"Standard output cannot be written: {error}") from None
 
 
