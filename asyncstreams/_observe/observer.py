@@ -32,6 +32,8 @@ _ALWAYS_LOUD = ("stuck_key", "failing_step", "breaker", "broker")
 
 
 class Observer:
+    latest: tuple[Status, Reading]  # From the last `survey`.
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._commons = commons = worker.commons
@@ -112,7 +114,8 @@ class Observer:
             partitions=tuple(sorted(found.partitions, key=lambda each: (each.topic, each.partition))),
             history=tuple(self._history),
         )
-        return status, now
+        self.latest = (status, now)
+        return self.latest
 
     def _verdict(self, found: Findings) -> Verdict:
         return self.sampler.blocked or phase(self._worker, self._unanswered) or judge(found)

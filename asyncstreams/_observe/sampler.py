@@ -68,6 +68,7 @@ class Sampler:
         self._scheduling = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
         self._samples: deque[_Sample] = deque()
         self._busy: deque[tuple[float, float]] = deque()
+        self._weights: deque[tuple[float, float]] = deque()  # Of all samples, in a step or not.
         self._runners: dict[object, Runner] = {}
         self._call: tuple[int, ...] = ()
         self._held = 0.0
@@ -112,6 +113,7 @@ class Sampler:
                 self._assess(assessed := now)
 
     def _sample(self, now: float, weight: float) -> None:
+        self._weights.append((now, weight))
         task = asyncio.current_task(self._commons.loop)
         scope = self._scope_of(task)
         job = scope.job if scope else None
@@ -145,15 +147,16 @@ class Sampler:
     def _assess(self, now: float) -> None:
         self._ask(now)
         self._busy.append((now, self._busy_time()))
-        for window in (self._samples, self._busy):
+        for window in (self._samples, self._weights, self._busy):
             while window and window[0][0] < now - _WINDOW:
                 window.popleft()
         spent: Counter[Any] = Counter()
         for sample in self._samples:
             spent[sample.operator] += sample.weight  # type: ignore[assignment]
         span = max(now - self._busy[0][0], _WINDOW / 2)
-        self.shares = {operator.name: min(1, seconds / span) for operator, seconds in spent.items()}
-        self.load = min(1, max((self._busy[-1][1] - self._busy[0][1]) / span, sum(self.shares.values())))
+        sampled = max(sum(weight for _, weight in self._weights), _WINDOW / 4)
+        self.shares = {operator.name: seconds / sampled for operator, seconds in spent.items()}
+        self.load = min(1, max(self._busy[-1][1] - self._busy[0][1], spent.total()) / span)
         calls = [(operator, seconds) for operator, seconds in spent.most_common() if isinstance(operator, Call)]
         self._suspect = None
         if calls:

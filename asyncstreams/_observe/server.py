@@ -25,7 +25,7 @@ from asyncstreams._observe.text import duration
 log = logging.getLogger("asyncstreams")
 
 _FRESH_FOR = 0.2  # However many ask, a worker takes stock no more often.
-_LOOP_PATIENCE = 0.5
+_LOOP_PATIENCE = 2
 _WORKER_PATIENCE = 4
 
 
@@ -88,7 +88,7 @@ class _Worker:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._loop = asyncio.get_running_loop()
-        self._last = observer.survey()
+        observer.survey()
         self._asked = -math.inf
         self._answer: asyncio.Future[tuple[Status, Reading]] | None = None
 
@@ -110,21 +110,19 @@ class _Worker:
             answer: Future[tuple[Status, Reading]] = Future()
             self._asked, self._answer = now, asyncio.wrap_future(answer)
             self._loop.call_soon_threadsafe(self._take_stock, answer)
-        await asyncio.wait([self._answer], timeout=_LOOP_PATIENCE)
+        await asyncio.wait([self._answer], timeout=_FRESH_FOR if observer.sampler.blocked else _LOOP_PATIENCE)
         if self._answer.done():
             return self._answer.result()
-        status, reading = self._last
+        status, reading = observer.latest
         late = f"The event loop has not come round for {duration(now - self._asked + _LOOP_PATIENCE)}."
         verdict = observer.sampler.blocked or Verdict("cpu", late, "Add workers, or lower concurrency.")
         return replace(status, verdict=verdict, healthy=not observer.fault, loop_load=1), reading
 
     def _take_stock(self, answer: Future[tuple[Status, Reading]]) -> None:
         try:
-            self._last = self._observer.survey()
+            answer.set_result(self._observer.survey())
         except Exception as error:
             answer.set_exception(error)
-        else:
-            answer.set_result(self._last)
 
 
 class _Workers:

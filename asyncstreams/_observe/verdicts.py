@@ -53,26 +53,26 @@ def judge(found: Findings) -> Verdict:
     )
 
 
-def about(job: Job, census: Census) -> str:
-    """A record, with all that is needed to find it and to see what holds it."""
-    record = census.describe(job)
-    place = f"offset {record.offset}" if record.offset is not None else "a timer"
-    return f"{_key(record)} at {job.partition} {place}, unfinished for {duration(record.age)} {_doing(record)}"
-
-
 def _key(record: Unfinished) -> str:
-    return "A null key" if record.key is None else f"Key '{record.key}'"
+    return "A record with no key" if record.key is None else f"Key '{record.key}'"
 
 
-def _doing(record: Unfinished) -> str:
+def _place(job: Job) -> str:
+    return f"{job.partition} offset {job.record.offset}" if job.record else f"a timer of {job.partition}"
+
+
+def _cause(record: Unfinished) -> str:
     if record.error:
-        return f"in step {record.step} (attempt {record.attempt}, last error {record.error})"
-    return f"in step {record.step}" + (" (its call has not returned)" if record.activity == "running" else "")
+        return f" (attempt {record.attempt}, last error {record.error})"
+    return " (the call has not returned)" if record.activity == "running" else ""
 
 
 def _breaker(found: Findings) -> Verdict | None:
-    broken = [step for step in found.steps.values() if step.open_breakers]
-    if not broken or not found.census.activities:
+    """One that nothing waits for limits nothing."""
+    held = found.census.by_step
+    steps = found.steps.values()
+    broken = [step for step in steps if step.open_breakers and (held[step.name, "breaker"] or held[step.name, "retry"])]
+    if not broken:
         return None
     step = max(broken, key=lambda step: step.waiting)
     tenants = f" for {step.open_breakers:,} of its keys" if step.open_breakers > 1 else ""
@@ -80,7 +80,7 @@ def _breaker(found: Findings) -> Verdict | None:
     return Verdict(
         "breaker",
         f"The breaker of step {step.name} is open{tenants}{cause}, with {counted(step.waiting, 'record')} waiting.",
-        "Mend the service that the step calls. Work goes on by itself when a probe succeeds.",
+        "Fix the service that the step calls. Work goes on by itself when a probe succeeds.",
         step.name,
     )
 
@@ -105,34 +105,41 @@ def _stuck(found: Findings) -> tuple[Verdict | None, bool]:
     if not (overdue := _overdue(found)):
         return None, False
     job = min(overdue, key=overdue.__getitem__)
-    record, text = census.describe(job), about(job, census)
-    peers = [other for other in overdue if other.operator is job.operator]
+    record = census.describe(job)
+    peers = sum(other.operator is job.operator for other in overdue)
     step = found.steps.get(record.step or "")
-    if step and len(peers) >= _MANY_KEYS and (step.failure_rate > step.rate or not step.rate):
-        return _all_stuck(step, len(peers), record, f"the oldest is {text[0].lower()}{text[1:]}"), True
-    others = f", and so {'is' if len(overdue) == 2 else 'are'} {counted(len(overdue) - 1, 'other')}"
-    behind = f", with {counted(record.behind, 'record')} behind it" if record.behind else ""
-    summary = f"{text}, is stuck{behind}{others if len(overdue) > 1 else ''}."
-    remedy = "Give the step a timeout, so that the call fails and can be retried or dead-lettered."
-    if record.error:
-        remedy = "Mend the cause, or bound the step's Retry with attempts or within so that the record is given up."
-    elif record.activity == "other":
-        remedy = "It waits for a codec or a topic: check the schema registry and the log."
+    if step and peers >= _MANY_KEYS and (step.failure_rate > step.rate or not step.rate):
+        return _all_stuck(step, peers, job, record), True
+    summary = f"{_key(record)} has been stuck in step {record.step} for {duration(record.age)} at {_place(job)}"
+    summary += f", with {counted(record.behind, 'record')} behind it" if record.behind else ""
+    summary += _cause(record)
+    summary += f"; {len(overdue):,} keys are stuck in all." if len(overdue) > 1 else "."
+    remedy = _how_to_free(job, record)
     blocking = any(task is job.task and _is_full(task) and 2 * record.behind >= task.held for task in found.tasks)
     if blocking:
         remedy += ' Its records fill the buffer and hold up other keys, which overflow="park" would prevent.'
     return Verdict("stuck_key", summary, remedy, record.step), blocking or census.now - overdue[job] >= _URGENT
 
 
-def _all_stuck(step: StepStatus, count: int, record: Unfinished, oldest: str) -> Verdict:
+def _how_to_free(job: Job, record: Unfinished) -> str:
     if record.error:
-        summary = f"Step {step.name} keeps failing for {counted(count, 'key')}; {oldest}."
-        remedy = "Mend the service that the step calls. A breaker would spare it the retries meanwhile."
+        return "Fix the cause, or bound the step's Retry with attempts= or within= so that the record is given up."
+    if record.activity == "other":
+        return "It waits for a codec or a topic: check the schema registry and the log."
+    if getattr(job.operator, "timeout", None):
+        return "Check what the step calls. Its timeout has not ended the call: shorten it, or set one in the client."
+    return "Give the step a timeout, so that the call fails and can be retried or dead-lettered."
+
+
+def _all_stuck(step: StepStatus, count: int, job: Job, record: Unfinished) -> Verdict:
+    oldest = f"{_key(record)} at {_place(job)} has waited longest, for {duration(record.age)}{_cause(record)}."
+    oldest = oldest[0].lower() + oldest[1:]
+    if record.error:
+        summary = f"Step {step.name} keeps failing for {counted(count, 'key')}; {oldest}"
+        remedy = "Fix the service that the step calls. A breaker would spare it the retries meanwhile."
         return Verdict("failing_step", summary, remedy, step.name)
-    summary = f"Step {step.name} is slow, with {counted(count, 'call')} overdue; {oldest}."
-    return Verdict(
-        "slow_step", summary, f"Check what the step calls, and give it a timeout. {_NO_PARTITIONS}", step.name
-    )
+    summary = f"Step {step.name} is slow, with {counted(count, 'call')} overdue; {oldest}"
+    return Verdict("slow_step", summary, f"Check what the step calls. {_NO_PARTITIONS}", step.name)
 
 
 def _cpu(found: Findings) -> Verdict | None:
@@ -206,9 +213,12 @@ def _lanes(found: Findings) -> Verdict | None:
         summary = f"Step {name} is slow{_pace(step) if step else ''}, and each partition runs one record at a time."
         return Verdict("slow_step", summary, 'Use order="key" if that order is enough, or else add partitions.', name)
     if _stands_out(lane.length, census):
-        summary = f"{about(lane.head, census)}, is hot: {counted(record.behind, 'record')} of it wait their turn."
+        summary = (
+            f"{_key(record)} is hot: {counted(record.behind, 'record')} wait behind {_place(lane.head)}, which is in "
+            f"step {record.step} after {duration(record.age)}{_cause(record) if record.error else ''}."
+        )
         remedy = f"One key runs one record at a time: spread it over more keys, or speed up the step. {_NO_PARTITIONS}"
-        return Verdict("hot_key", summary.replace(" (its call has not returned)", ""), remedy, record.step)
+        return Verdict("hot_key", summary, remedy, record.step)
     keys, records = counted(len(census.activities), "key"), counted(census.followers, "record")
     summary = f"Step {name} is slow{_pace(step) if step else ''}, and {records} wait their turn in only {keys}."
     remedy = f'Speed up the step, or use more keys, or order="none" if order does not matter. {_NO_PARTITIONS}'

@@ -8,7 +8,7 @@ import pytest
 
 from asyncstreams import Topology
 from asyncstreams.testing import Harness
-from tests.observe.rig import client, keyed, until, verdict_of
+from tests.observe.rig import client, keyed, until
 
 
 def spin(seconds):
@@ -90,8 +90,8 @@ async def test_quick_calls_that_fill_the_loop_are_a_matter_of_cpu(rig, caplog):
     rig.cluster.create_topic("in", 4)
     rig.send("in", keyed(20_000))
     app = rig.launch(topology).app
-    verdict = await verdict_of(app, "cpu")
-    assert verdict.step == "compute" and "Add workers" in verdict.remedy and "partitions for 4" in verdict.remedy
+    verdict = await until(lambda: (found := app.status().verdict).kind == "cpu" and found.step == "compute" and found)
+    assert "Add workers" in verdict.remedy and "partitions for 4" in verdict.remedy
     assert not warnings(caplog)
 
 

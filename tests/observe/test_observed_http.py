@@ -1,6 +1,9 @@
 import asyncio
 import logging
+import re
 import socket
+from pathlib import Path
+from typing import get_args
 from urllib.parse import urlsplit
 
 import msgspec
@@ -9,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from asyncstreams import AsyncStreamsError, resource
 from asyncstreams._observe.server import serve_combined
+from asyncstreams._observe.status import Kind
 from asyncstreams.monitoring import Status
 from tests.observe.rig import at_work, client, shop
 
@@ -46,6 +50,20 @@ async def test_the_pages_of_a_worker(rig, caplog):
     assert found["asyncstreams_step_duration_seconds_bucket", "+Inf", "pay", "shop"] == 100
     assert sum(value for name, value in found.items() if name[0] == "asyncstreams_verdict") == 1
     assert "k0" not in text and "bank" not in text and "python_info" in text
+
+
+async def test_the_manual_lists_exactly_the_metrics_and_verdicts_that_there_are(rig):
+    (launch,) = await at_work(rig)
+    async with client(launch.url) as session:
+        served = set(re.findall(r"# TYPE asyncstreams_(\w+)", (await session.get("/metrics")).text))
+    manual = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
+
+    def listed(section):
+        firsts = re.findall(r"^\| (`[^|]*)", manual.partition(f"## {section}")[2].partition("\n#")[0], re.M)
+        return set(re.findall(r"\w+", " ".join(firsts)))
+
+    assert listed("Metrics") == served >= set(re.findall(r"asyncstreams_(\w+)", manual))
+    assert listed("Verdicts") == set(get_args(Kind))
 
 
 async def test_it_is_healthy_and_not_ready_while_it_starts(rig):

@@ -193,6 +193,15 @@ async def test_an_open_breaker():
     assert status.steps[1].open_breakers == 1
 
 
+async def test_an_open_breaker_that_nothing_waits_for_limits_nothing():
+    async def mostly_well(value):
+        return await (call if value else down)(value)
+
+    topology = topology_of(mostly_well, breaker=Breaker(1, key=bool), on_error="skip")
+    status = await status_after(0.1, topology, keyed(5))
+    assert (status.steps[1].open_breakers, status.verdict.kind) == (1, "none")
+
+
 async def test_a_buffer_that_is_too_small():
     verdict = (await status_after(1.1, topology_of(call), keyed(500), buffer_records=20)).verdict
     assert verdict.kind == "buffer" and "buffer_records" in verdict.remedy
@@ -305,7 +314,9 @@ async def test_a_stuck_key_is_logged_now_and_then_and_so_is_its_end(caplog):
         120, topology_of(first_is_down, retry=Retry(None, within=200)), keyed(9), on_error="skip"
     ) as harness:
         assert len(complaints(caplog)) == 3
-        assert all("'k0' at in[0] offset 0" in line and "service is down" in line for line in complaints(caplog))
+        assert all(
+            fact in line for fact in ("'k0'", "in[0] offset 0", "service is down") for line in complaints(caplog)
+        )
         await harness.advance(120)
         assert "No longer held up" in caplog.text
 

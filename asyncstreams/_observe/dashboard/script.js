@@ -140,29 +140,29 @@ function stepCard(step, group, blamed, style) {
     "div",
     { class: listed(["step", isTopic && "topic", blamed && "blamed"], " "), style, title: listed(title, "\n") },
     row(make("b", {}, name), make("small", {}, kind)),
-    row(make("span", {}, `${perSecond(step.rate)}/s`), step.latency !== null && make("span", {}, duration(step.latency))),
-    row(make("small", {}, listed(load))),
-    row(make("small", { class: "error" }, listed(troubles))),
+    row(make("span", {}, `${perSecond(step.rate)}/s`), step.latency && make("span", {}, duration(step.latency))),
+    listed(load) && row(make("small", {}, listed(load))),
+    listed(troubles) && row(make("small", { class: "error" }, listed(troubles))),
   );
 }
 
 function drawTopology({ steps, verdict, group }) {
   const board = byId("topology");
   const { places, children, columns, rows } = layOut(steps);
-  const [gap, height, space] = [26, 84, 12];
-  const width = Math.max(144, Math.min(210, (board.parentElement.clientWidth - 4 + gap) / columns - gap));
+  const [gap, height, space] = [columns > 6 ? 24 : 40, 82, 4];
+  const width = Math.max(156, Math.min(210, (board.parentElement.clientWidth - 4 + gap) / columns - gap));
   const left = (place) => 2 + place.column * (width + gap);
   const top = (place) => 2 + place.row * (height + space);
   const edges = places.flatMap((from) =>
     children(from).map((to) => {
       const [x1, y1, x2, y2] = [left(from) + width, top(from) + height / 2, left(to), top(to) + height / 2];
-      const [turn, middle] = [Math.max(x1, x2 - gap), x2 - gap * 0.6];
-      const d = `M${x1} ${y1}H${turn}C${middle} ${y1} ${turn + 3} ${y2} ${x2 - 5} ${y2}H${x2}m-5 -4l5 4l-5 4`;
+      const middle = x2 - gap / 2 - 3;
+      const d = `M${x1} ${y1}H${x2 - gap}C${middle} ${y1} ${middle} ${y2} ${x2 - 6} ${y2}H${x2}m-5 -4l5 4l-5 4`;
       return make("path", { d, class: from.step.rate ? "" : "idle" });
     }),
   );
   const cards = places.map((place) => {
-    const style = `left:${left(place)}px;top:${top(place)}px;width:${width}px;height:${height}px`;
+    const style = `left:${left(place)}px;top:${top(place) + height / 2}px;width:${width}px`;
     return stepCard(place.step, group, place.step.name === verdict.step, style);
   });
   board.style.cssText = `width:${columns * (width + gap) - gap + 4}px;height:${rows * (height + space) - space + 4}px`;
@@ -228,6 +228,7 @@ function oldestRecord(record) {
 }
 
 function drawPartitions({ partitions }) {
+  const parked = (count) => count && make("div", { class: "quiet" }, `${whole(count)} parked`);
   const worst = new Set([...partitions].sort((a, b) => b.lag - a.lag).slice(0, MOST_PARTITIONS));
   const rows = partitions
     .filter((each) => worst.has(each))
@@ -236,7 +237,7 @@ function drawPartitions({ partitions }) {
         "tr",
         {},
         make("td", {}, each.topic, make("span", { class: "quiet" }, `[${each.partition}]`)),
-        make("td", { class: "number" }, whole(each.backlog), each.parked && make("div", { class: "quiet" }, `${whole(each.parked)} parked`)),
+        make("td", { class: "number" }, whole(each.backlog), parked(each.parked)),
         make("td", { class: "number" }, whole(each.lag)),
         make("td", { class: "window" }, offsetWindow(each)),
         make("td", {}, ...oldestRecord(each.oldest)),
