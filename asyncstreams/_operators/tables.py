@@ -22,10 +22,11 @@ class Accumulator(NamedTuple):
     merge: Callable[[Any, Any], Any] | None
     type: Any
 
-    def fold(self, codec: Codec, stored: bytes | None, value: Any) -> Any:
-        if stored is not None:
-            return self.add(codec.decode(stored), value)
+    def first(self, value: Any) -> Any:
         return value if self.start is None else self.add(self.start(), value)
+
+    def fold(self, codec: Codec, stored: bytes | None, value: Any) -> Any:
+        return self.first(value) if stored is None else self.add(codec.decode(stored), value)
 
 
 class Aggregate(Stateful):

@@ -72,6 +72,7 @@ class HoppingWindows(Windows):
     def __init__(self, site: Site, accumulator: Accumulator, shape: Hopping) -> None:
         super().__init__(site, accumulator)
         self._size, self._step, self._grace = shape._size, shape._step, shape._grace
+        self._fold_in = accumulator.add
         self._about = lru_cache(1024)(self._work_out)
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
@@ -97,7 +98,7 @@ class HoppingWindows(Windows):
     def _add(self, job: Job, item: Item, state: KeyState, start: int) -> tuple[Windowed[Any], bytes]:
         slot, due, opens, ends, branch = self._about(start)
         row = state.rows.get(slot)
-        total = self.accumulator.fold(self.codec, row[0] if row else None, item.value)
+        total = self._fold_in(self.codec.decode(row[0]), item.value) if row else self.accumulator.first(item.value)
         write(job, state, self.shelf, slot, (self.dump(total), EVENT, due))
         return Windowed(opens, ends, total), branch
 

@@ -8,7 +8,6 @@ after a crash those go first, with the stamps that they had.
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from asyncstreams._codecs import Pending
@@ -31,6 +30,8 @@ class Timeline:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._commons = task.commons
+        self._scope = task.commons.turns.scope
+        self._feeds = bool(task.stage.feeds)
         self._readers = sorted(task.readers, key=lambda reader: not reader.is_table)  # Tables win ties.
         self.inputs = [reader for reader in task.readers if not reader.feed.replays]
         self._streams = [reader for reader in self.inputs if reader.is_ordinary and not reader.is_table]
@@ -72,9 +73,9 @@ class Timeline:
 
     def choose(self) -> Reader | None:
         """The input whose head is next, or None if that cannot be told yet."""
-        if self.recovering and (recovering := [reader for reader in self._readers if reader.recovering]):
-            return self._choose_recovered(recovering)
         if self.recovering:
+            if recovering := [reader for reader in self._readers if reader.recovering]:
+                return self._choose_recovered(recovering)
             self.recovering = False
             self._task.dispatcher.schedule()
         best = None
@@ -96,14 +97,16 @@ class Timeline:
             if job.leads:
                 clock.hear(channel(reader.head_origin, reader.feed.topic), job.stamp)
             job.stamp = max(job.stamp, clock.time)
-        elif reader in self._table_highs:
+        elif reader.is_table and reader in self._table_highs:
             self._table_highs[reader] = high = max(self._table_highs[reader], reader.head_time)
             job.stamp = max(high, clock.time)
         else:
             job.stamp = clock.observe(reader.head_time)
-        job.current = clock.upstream == IDLE
         job.time = time = clock.time
-        job.leads = not task.held and time == job.stamp and self.agenda.earliest > time and not task.parked
+        if reader.is_table:
+            job.current = clock.upstream == IDLE
+        if self._feeds:
+            job.leads = not task.held and time == job.stamp and self.agenda.earliest > time and not task.parked
 
     def hear(self, mark: Watermark) -> None:
         self.clock.hear(*mark)
@@ -134,7 +137,7 @@ class Timeline:
             if (time := base + round((now - since - self._idle) * 1000)) > clock.high:
                 clock.observe(time)
                 # This also gets the new time committed, so that a restart does not set a waiting timer back.
-                if task.stage.feeds or self.agenda.earliest != NEVER:
+                if self._feeds or self.agenda.earliest != NEVER:
                     task.dispatcher.schedule()
 
     def run_out(self) -> None:
@@ -160,29 +163,33 @@ class Timeline:
             self._alarm = None
 
     def _look(self, reader: Reader) -> bool:
-        """Opens and decodes the reader's first record, for its timestamp."""
-        record = reader.inbox[0]
-        head = reader.job_for(record) if reader.is_ordinary else reader.open(record)
-        if isinstance(head, Watermark):
-            head = head._replace(origin=channel(head.origin, reader.feed.topic))
-            reader.head_time = head.time
-        elif not reader.is_ordinary:
-            reader.head_time = DAWN if reader.feed.replays else head.stamp
+        """Opens and decodes the reader's first record, for its timestamp. False means that a codec must wait."""
+        if not reader.is_ordinary:
+            self._open(reader)
+            return True
+        self._scope.job = job = reader.job_for(reader.inbox[0])
+        source, item = reader.source, job.item
+        try:
+            job.operator = source.apply(job, item)
+        except Pending as pending:
+            self._task.dispatcher.wait_for(pending.wait())
+            return False
+        except Exception:  # It is decoded again in its lane, where the error policy applies.
+            reader.head, reader.head_time = job, DAWN
         else:
-            reader.head_time = DAWN
-            self._commons.turns.scope.job = head
-            try:
-                with suppress(Exception):  # It is decoded again in its lane, where the error policy applies.
-                    head.operator = reader.source.apply(head, head.item)
-                    reader.head_time = head.item.timestamp
-                    reader.source.done += 1
-            except Pending as pending:
-                self._task.dispatcher.wait_for(pending.wait())
-                return False
-        if reader.is_repartition:
-            self._seen = max(self._seen, reader.head_time)
-        reader.head = head
+            reader.head, reader.head_time = job, item.timestamp
+            source.done += 1
         return True
+
+    def _open(self, reader: Reader) -> None:
+        """A repartitioned record goes by its stamp, and a replayed one goes first."""
+        head = reader.open(reader.inbox[0])
+        if isinstance(head, Watermark):
+            reader.head = head._replace(origin=channel(head.origin, reader.feed.topic))
+            reader.head_time = head.time
+        else:
+            reader.head, reader.head_time = head, DAWN if reader.feed.replays else head.stamp
+        self._seen = max(self._seen, reader.head_time)
 
     def _choose_recovered(self, readers: list[Reader]) -> Reader | None:
         """Records that were unfinished go first, in the order of the times that they had."""

@@ -115,15 +115,19 @@ def pair(event, partner=None):
     return max(each.time for each in (event, partner) if each), values.get("left"), values.get("right")
 
 
-def stream_join(kind, events, within, grace, is_kept=None):
-    """`is_kept(earlier, event)` says whether the join still has an earlier record when `event` comes."""
+def stream_join(kind, events, within, grace, is_kept=None, waits=lambda _: True):
+    """`is_kept(earlier, event)` says whether the join still has an earlier record when `event` comes.
+
+    `waits(event)` says whether one that finds no partner waits for its window to close.
+    """
     is_kept = is_kept or (lambda earlier, event: event.stamp <= earlier.time + 2 * within + grace)
     results, satisfied = [], set()
     for at, event in enumerate(events):
         for earlier in events[:at]:
             if earlier.topic != event.topic and abs(earlier.time - event.time) <= within and is_kept(earlier, event):
                 results.append(pair(event, earlier))
-                satisfied |= {event, earlier} if event.stamp <= earlier.time + within + grace else {event}
+                in_time = waits(earlier) and event.stamp <= earlier.time + within + grace
+                satisfied |= {event, earlier} if in_time else {event}
     return results + [pair(each) for each in events if each.topic in UNMATCHED_SIDES[kind] and each not in satisfied]
 
 
