@@ -30,7 +30,7 @@ class Progress:
     stamps: dict[int, tuple[int, int]] = field(default_factory=dict)  # Offset to (task's time, record's stamp).
     time: int = DAWN  # The task's time at `position`.
     high: int = DAWN  # The greatest timestamp that its sources had shown.
-    upstream: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # Origin to its last watermark.
+    upstream: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # Each writer's last watermark.
     parked: int = 0
     timers_due: bool = False
 

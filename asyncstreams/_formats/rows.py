@@ -81,7 +81,7 @@ class TimerRow(msgspec.Struct, array_like=True):
 
 
 class JoinRow(msgspec.Struct, array_like=True):
-    """The sub is the side, the timestamp and a count that keeps equal timestamps apart."""
+    """The sub is the side, the timestamp, a count that keeps equal timestamps in order, and the record's id."""
 
     value: bytes | None
     headers: list[tuple[str, bytes | None]]

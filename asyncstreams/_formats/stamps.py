@@ -26,7 +26,7 @@ class Watermark(NamedTuple):
     origin: int
     time: int
     state: int
-    read: int  # The sum of the task's positions in its inputs.
+    read: int  # The sum of the task's positions in its inputs, and of the `read` of the tasks before it.
 
 
 def encode_stamp(flags: int, stamp: int, origin: int, record_id: bytes) -> bytes:

@@ -2,15 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import aclosing
 from random import Random
 
 from asyncstreams._broker.protocol import Broker, Partition, TopicSpec
 from asyncstreams._errors import AsyncStreamsError, BrokerError
-from asyncstreams._formats import manifest, names, progress
+from asyncstreams._formats import manifest, names
 from asyncstreams._formats.manifest import Entry
-from asyncstreams._formats.stamps import is_watermark
 from asyncstreams._plan import Plan
+from asyncstreams._runtime import stranding
 from asyncstreams._runtime.layout import PARKED, Layout
 from asyncstreams._settings import Settings, topic_name
 
@@ -20,7 +19,6 @@ COMPACTED = {"cleanup.policy": "compact"}
 # Backfills carry old timestamps, so records here are removed after they are committed and never by age.
 KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 _HEADROOM = 16_384  # For the headers that a dead letter or a parked record adds.
-_START_OVER = "or start the app over with `asyncstreams reset`"
 
 
 class Catalog:
@@ -34,26 +32,33 @@ class Catalog:
         self._settings = settings
         self._random = random
         self._group = settings.group
+        self._abandoned: dict[str, Entry] = {}
 
     async def prepare(self, now: int) -> None:
-        layout = self._lay_out(await self._broker.topics())
+        """Every check that needs no new topic comes before anything is created."""
+        existing = await self._broker.topics()
+        layout = self._lay_out(existing)
         layout.check_sources()
-        existing = layout.counts
-        stored = await read_manifest(self._broker, self._group, existing)
         specs = await self._specs(layout)
         counts = {spec.name: spec.partitions for spec in specs} | existing
         layout.check_partitions(counts)
-        wanted = self._entries(layout, counts, {topic: old for topic, old in stored.items() if topic in existing})
-        await self._refuse_stranding(stored, wanted, existing)
-        self.entries = {topic: old for topic, old in stored.items() if topic in existing} | wanted
+        stored = await read_manifest(self._broker, self._group, existing)
+        kept = {topic: entry for topic, entry in stored.items() if topic in existing}
+        wanted = self._entries(layout, counts, kept)
+        self._abandoned = stranding.abandoned(kept, wanted)
+        await stranding.refuse_stranding(self._broker, self._abandoned, existing)
+        self.entries = kept | wanted
         if self.entries:
             specs.append(TopicSpec(names.manifest(self._group), 1, COMPACTED))
         await self.ensure(specs, existing)
         if self.entries != stored:
             await self._write_manifest(now)
-        self.layout = self._lay_out(
-            await self._broker.topics() | {spec.name: counts.get(spec.name, 1) for spec in specs}
-        )
+        made = {spec.name: counts.get(spec.name, spec.partitions) for spec in specs}
+        self.layout = self._lay_out(made | await self._broker.topics())
+
+    async def confirm_deploy(self) -> None:
+        """Workers of the previous deploy go on writing until this one has joined, so its queues are checked again."""
+        await stranding.refuse_stranding(self._broker, self._abandoned, self.layout.counts)
 
     async def refresh(self) -> bool:
         """Looks for new topics and partitions, and says whether the tasks have changed."""
@@ -86,14 +91,7 @@ class Catalog:
         for spec in specs:
             if grow and existing.get(spec.name, spec.partitions) < spec.partitions:
                 await self._broker.grow_topic(spec.name, spec.partitions)
-        for spec in specs:
-            config = await self.config(spec.name)
-            for setting, value in spec.config.items():
-                if setting != "max.message.bytes" and config.get(setting, value) != value:
-                    raise BrokerError(
-                        f"The internal topic {spec.name} has {setting}={config[setting]}, and would lose records. "
-                        f"Set it to {value}."
-                    )
+            _check_config(spec, await self.config(spec.name))
 
     async def config(self, topic: str) -> dict[str, str]:
         if topic not in self.configs:
@@ -153,46 +151,12 @@ class Catalog:
             if old and (old.shape, old.partitions) != (shape, counts[topic]):
                 raise AsyncStreamsError(
                     f"{topic} holds a {old.shape} in {old.partitions} partitions, and this topology needs a {shape} "
-                    f"in {counts[topic]}. Give the step or store a new name, undo the change, {_START_OVER}."
+                    f"in {counts[topic]}. Give the step or store a new name, undo the change, or start the app over "
+                    "with `asyncstreams reset`."
                 )
             token = old.token if old else f"{self._random.getrandbits(64):016x}"
             entries[topic] = Entry(shape, counts[topic], token, source)
         return entries
-
-    async def _refuse_stranding(
-        self, stored: Mapping[str, Entry], wanted: Mapping[str, Entry], existing: Mapping[str, int]
-    ) -> None:
-        """Raises if records wait in a topic that this topology would no longer read."""
-        for topic, old in stored.items():
-            new = wanted.get(topic)
-            if topic not in existing or (new and set(old.source.split()) <= set(new.source.split())):
-                continue
-            if old.shape == "parked" and (source := old.source.split()[0]) in existing:
-                commits = await self._broker.committed([Partition(source, n) for n in range(old.partitions)])
-                summaries = [progress.decode_summary(commit.metadata) for commit in commits.values()]
-                waiting = sum(summary.parked for summary in summaries if summary)
-            elif old.shape == "repartition":
-                waiting = await self._unread([Partition(topic, number) for number in range(existing[topic])])
-            else:
-                continue
-            if waiting:
-                raise AsyncStreamsError(
-                    f"At least {waiting} records wait in {topic}, and this topology would never read them. "
-                    f"Run the previous one until they are done, {_START_OVER}."
-                )
-
-    async def _unread(self, partitions: list[Partition]) -> int:
-        """Counts some of the records past the group's offsets, leaving out watermarks."""
-        commits = await self._broker.committed(partitions)
-        starts = await self._broker.start_offsets(partitions)
-        ends = await self._broker.end_offsets(partitions, committed=True)
-        for partition in partitions:
-            start = max(starts[partition], commits[partition].offset if partition in commits else 0)
-            async with aclosing(self._broker.read(partition, start, ends[partition])) as batches:
-                async for fetched in batches:
-                    if count := sum(not is_watermark(record) for record in fetched.records):
-                        return count
-        return 0
 
     async def _write_manifest(self, now: int) -> None:
         producer = await self._broker.producer()
@@ -209,8 +173,18 @@ async def read_manifest(broker: Broker, group: str, counts: Mapping[str, int]) -
         start = (await broker.start_offsets([partition]))[partition]
         end = (await broker.end_offsets([partition], committed=False))[partition]
         async for fetched in broker.read(partition, start, end):
-            latest = fetched.records[-1].value if fetched.records else latest
+            for record in fetched.records:
+                latest = record.value if record.key == manifest.KEY else latest
     return manifest.decode(latest) if latest else {}
+
+
+def _check_config(spec: TopicSpec, config: Mapping[str, str]) -> None:
+    for setting, value in spec.config.items():
+        if setting != "max.message.bytes" and config.get(setting, value) != value:
+            raise BrokerError(
+                f"The internal topic {spec.name} has {setting}={config[setting]}, and would lose records. "
+                f"Set it to {value}."
+            )
 
 
 def _describe(spec: TopicSpec) -> str:

@@ -10,6 +10,8 @@ from asyncstreams._formats import names
 from asyncstreams._plan import Input, Node, Plan, Stage
 from asyncstreams._settings import Settings, nearest
 
+PARKED = ".parked"  # The name of the shelf of parked records. No store can have it.
+
 
 class Feed(NamedTuple):
     """One topic that a stage reads."""
@@ -63,16 +65,6 @@ class Layout:
     def partitions(self, topics: list[str]) -> list[Partition]:
         return [Partition(topic, number) for topic in topics for number in range(self.counts.get(topic, 0))]
 
-    def upstream(self, stage: Stage) -> dict[int, list[Partition]]:
-        """The tasks that write the stage's repartition topics, each with its inputs."""
-        found = {}
-        for writer in self.plan.stages:
-            for unit in self.units_of(writer) if stage in writer.feeds.values() else ():
-                inputs = [topic for topic in unit if not self.feeds[topic].replays]
-                for task in self.partitions(unit[:1]):
-                    found[names.origin(*task)] = [Partition(topic, task.number) for topic in inputs]
-        return found
-
     def shelves(self, stage: Stage, first_topic: str) -> dict[str, str]:
         """The changelog topic of each thing that a task of the stage stores."""
         shelves = {name: names.changelog(self.group, name) for name in stage.stores}
@@ -95,21 +87,15 @@ class Layout:
         for stage, units in zip(self.plan.stages, self.units, strict=True):
             for unit in units:
                 inputs = {topic: counts[topic] for topic in unit if topic in counts and not self.feeds[topic].replays}
-                stored = [topic for topic in self.shelves(stage, unit[0]).values() if topic in counts]
-                for topic, count in inputs.items():
-                    for changelog in stored:
-                        if counts[changelog] != count:
+                _require_equal(inputs)
+                for changelog in self.shelves(stage, unit[0]).values():
+                    for topic, count in inputs.items():
+                        if (kept := counts.get(changelog, count)) != count:
                             raise BrokerError(
-                                f"{topic} has {count} partitions, but the state in {changelog} is kept in "
-                                f"{counts[changelog]}, so keys would be parted from their state. Use a topic with "
-                                f"{counts[changelog]} partitions, or start the app over with `asyncstreams reset`."
+                                f"{topic} has {count} partitions, but the state in {changelog} is kept in {kept}, so "
+                                f"keys would be parted from their state. Use a topic with {kept} partitions, or start "
+                                "the app over with `asyncstreams reset`."
                             )
-                if len(set(inputs.values())) > 1:
-                    sizes = " and ".join(f"{topic} has {count}" for topic, count in inputs.items())
-                    raise BrokerError(
-                        f"Topics that are joined or share state must be co-partitioned, but {sizes} partitions. "
-                        "Put key_by on the stream to repartition it, or read the table with global_table."
-                    )
 
     def _matches(self, entry: Input, topic: str) -> bool:
         return any(pattern.fullmatch(topic) for pattern in entry.patterns) and not names.is_internal(self.group, topic)
@@ -121,4 +107,10 @@ class Layout:
         return list(found)
 
 
-PARKED = ".parked"  # The name of the shelf of parked records. No store can have it.
+def _require_equal(counts: Mapping[str, int]) -> None:
+    if len(set(counts.values())) > 1:
+        sizes = " and ".join(f"{topic} has {count}" for topic, count in counts.items())
+        raise BrokerError(
+            f"Topics that are joined or share state must be co-partitioned, but {sizes} partitions. "
+            "Put key_by on the stream to repartition it, or read the table with global_table."
+        )

@@ -51,8 +51,7 @@ class Worker:
         async with AsyncExitStack() as stack:
             stack.callback(commons.close)
             stack.push_async_callback(commons.broker.close)
-            if await self._unless_stopped(self._prepare()):
-                await open_resources(stack, commons.plan.resources, commons.environment.fakes, commons.resources)
+            if await self._unless_stopped(self._prepare()) and await self._open_resources(stack):
                 self.membership = Membership(commons, self._claim_directory(stack), self._wait_for_tables)
                 stack.push_async_callback(self._close)
                 if await self._unless_stopped(self._start()):
@@ -100,6 +99,26 @@ class Worker:
             await asyncio.wait([running, stopping])
         return not self.commons.stopping.is_set()
 
+    async def _open_resources(self, stack: AsyncExitStack) -> bool:
+        """Like `_unless_stopped`, but in this asyncio task, which is the one that closes them."""
+        commons, scope = self.commons, asyncio.timeout(None)
+
+        async def interrupt() -> None:
+            await commons.stopping.wait()
+            scope.reschedule(commons.loop.time())
+
+        try:
+            async with scope:
+                watcher = self._background.start(interrupt())
+                try:
+                    await open_resources(stack, commons.plan.resources, commons.environment.fakes, commons.resources)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not scope.expired():
+                raise
+        return not commons.stopping.is_set()
+
     async def _prepare(self) -> None:
         commons = self.commons
         await commons.broker.start()
@@ -126,7 +145,13 @@ class Worker:
         if commons.settings.until_caught_up:
             self._background.start(self._stop_when_caught_up(await caught_up.end_offsets(commons, repartitions=False)))
         await commons.outage.outlast(self.membership.join)
+        self._background.start(self._confirm_deploy())
         self._background.start(self._keep_house())
+
+    async def _confirm_deploy(self) -> None:
+        await self.membership.stable.wait()
+        if not (self.membership.terms and self.membership.terms.standby):
+            await self.commons.outage.outlast(self.commons.catalog.confirm_deploy)
 
     async def _open_tables(self) -> None:
         """Global tables are read anew at each start, so their files need no checks."""
@@ -234,8 +259,11 @@ class Worker:
     async def _close(self) -> None:
         commons = self.commons
         commons.stopping.set()
-        await self.membership.close()
-        runners = commons.slots.close()
+        try:
+            await self.membership.close()
+        finally:  # A second signal may land here, and must leave nothing running in the host's loop.
+            runners = commons.slots.close()
+            self._background.cancel()
         await self._background.stop()
         for table in commons.global_tables.values():
             await commons.offload(table.disk.remove)

@@ -1,0 +1,53 @@
+"""Refuses a deploy that would leave records waiting in an internal topic that it no longer reads."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+
+from asyncstreams._broker.protocol import Broker, Partition
+from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._formats import progress
+from asyncstreams._formats.manifest import Entry
+from asyncstreams._formats.stamps import is_watermark
+
+
+def abandoned(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The queues that an earlier deploy kept, and that this one does not read, or reads for fewer inputs."""
+    return {
+        topic: old
+        for topic, old in stored.items()
+        if old.shape in ("parked", "repartition")
+        and not (topic in wanted and set(old.source.split()) <= set(wanted[topic].source.split()))
+    }
+
+
+async def refuse_stranding(broker: Broker, queues: Mapping[str, Entry], counts: Mapping[str, int]) -> None:
+    for topic, entry in queues.items():
+        source = entry.source.partition(" ")[0] or topic
+        if topic not in counts or source not in counts:
+            continue
+        partitions = [Partition(source, number) for number in range(counts[source])]
+        if waiting := await (_parked if entry.shape == "parked" else _unread)(broker, partitions):
+            raise AsyncStreamsError(
+                f"At least {waiting} records wait in {topic}, and this topology would never read them. "
+                "Run the previous one until they are done, or start the app over with `asyncstreams reset`."
+            )
+
+
+async def _parked(broker: Broker, partitions: list[Partition]) -> int:
+    commits = await broker.committed(partitions)
+    summaries = (progress.decode_summary(commit.metadata) for commit in commits.values())
+    return sum(summary.parked for summary in summaries if summary)
+
+
+async def _unread(broker: Broker, partitions: list[Partition]) -> int:
+    """Counts some of the records past the group's offsets, leaving out watermarks."""
+    commits = await broker.committed(partitions)
+    starts = await broker.start_offsets(partitions)
+    ends = await broker.end_offsets(partitions, committed=True)
+    for partition in partitions:
+        start = max(starts[partition], commits[partition].offset if partition in commits else 0)
+        async with aclosing(broker.read(partition, start, ends[partition])) as batches:
+            async for fetched in batches:
+                if count := sum(not is_watermark(record) for record in fetched.records):
+                    return count
+    return 0
