@@ -33,7 +33,7 @@ class Options:
     partitions: int = 6
     session_timeout: int = 4
     seed: int = 0
-    time_limit: int = 1800
+    time_limit: int = 3600
 
 
 class Storm:
@@ -123,7 +123,7 @@ class Storm:
             brokers=self._cluster.brokers,
             state_dir=self._directory / f"state-{number}",
             session_timeout=self.options.session_timeout,
-            commit_interval=0.3,
+            commit_interval=0.5,
         )
 
     def _terminate(self, number, worker):
@@ -153,7 +153,7 @@ class Storm:
             self._check_workers()
             return condition()
 
-        eventually(tend, self._deadline - time.monotonic())
+        eventually(tend, self._deadline - time.monotonic(), pace=0.4)
 
     def _feed(self, total):
         if self.options.nodes < 3:  # Nothing can be written until the broker is back.

@@ -7,13 +7,14 @@ import uuid
 from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from aiokafka.protocol.fetch import FetchRequest
+from confluent_kafka import Consumer, IsolationLevel, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic, OffsetSpec
 
 PATIENCE = 60
 
 
-def eventually(condition, timeout=PATIENCE):
+def eventually(condition, timeout=PATIENCE, pace=0.2):
     """Returns the condition's first true result. A broker that cannot answer yet counts as false."""
     deadline, pause = time.monotonic() + timeout, 0.01
     while True:
@@ -25,7 +26,7 @@ def eventually(condition, timeout=PATIENCE):
         if time.monotonic() > deadline:
             code = condition.__code__
             raise TimeoutError(f"{code.co_filename}:{code.co_firstlineno} still gives {found!r} after {timeout:.0f} s")
-        time.sleep(pause := min(pause * 1.3, 0.2))
+        time.sleep(pause := min(pause * 1.5, pace))
 
 
 class Outsider:
@@ -71,6 +72,10 @@ class Outsider:
 
     def ends(self, topic):
         return self._offsets(topic, OffsetSpec.latest())
+
+    def is_settled(self, topic):
+        """Whether no transaction is open in the topic."""
+        return self.ends(topic) == self._offsets(topic, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
 
     def committed(self, group, topic):
         """None where nothing is committed."""
@@ -150,6 +155,20 @@ class Outsider:
     def read(self, topic, isolation="read_committed"):
         return list(self.scan(topic, isolation))
 
+    def codecs(self, topic):
+        """The compression of the first batches in partition 0, as the broker keeps them."""
+
+        async def fetch(admin):
+            leader = (await admin.describe_topics([topic]))[0]["partitions"][0]["leader"]
+            request = FetchRequest(0, 0, 1 << 20, 0, [(topic, [(0, 0, 1 << 20)])])
+            return (await admin._client.send(leader, request)).topics[0][1][0][-1]
+
+        data, found = self._ask(fetch), set()
+        while len(data) > 22:
+            found.add([None, "gzip", "snappy", "lz4", "zstd"][data[22] & 7])
+            data = data[12 + int.from_bytes(data[8:12]) :]
+        return found
+
     def _consumer(self, group):
         if group not in self._consumers:
             self._consumers[group] = Consumer(self._config | {"group.id": group, "isolation.level": "read_uncommitted"})
@@ -172,10 +191,12 @@ class Outsider:
         found = self._admin.list_topics(topic, timeout=10).topics[topic].partitions
         return [TopicPartition(topic, number) for number in sorted(found)]
 
-    def _offsets(self, topic, which):
+    def _offsets(self, topic, which, isolation=IsolationLevel.READ_UNCOMMITTED):
         if not (partitions := self._partitions(topic)):
             return []
-        found = self._admin.list_offsets(dict.fromkeys(partitions, which), request_timeout=10)
+        found = self._admin.list_offsets(
+            dict.fromkeys(partitions, which), isolation_level=isolation, request_timeout=10
+        )
         return [found[partition].result().offset for partition in partitions]
 
 

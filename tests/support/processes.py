@@ -45,6 +45,9 @@ class WorkerProcess:
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
 
+    def is_frozen(self):
+        return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
