@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from contextlib import suppress
 from typing import TextIO
@@ -13,26 +14,29 @@ _ERASE_LINE = "\r\x1b[K"
 
 
 class Console(logging.StreamHandler[TextIO]):
-    """Writes log lines, and keeps a progress line below them."""
+    """Writes log lines, and on a terminal keeps a progress line below them."""
 
     def __init__(self) -> None:
         super().__init__(sys.stderr)
+        self._is_terminal = bool(sys.stderr) and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._progress = ""
 
     @property
     def is_json(self) -> bool:
         return isinstance(self.formatter, JsonFormatter)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        progress = self._progress
-        self.show("")
-        super().emit(record)
-        self.show(progress)
+    @property
+    def can_redraw(self) -> bool:
+        return self._is_terminal and not self.is_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        """The line that it erases may be this process's or a child's."""
+        return (_ERASE_LINE if self.can_redraw else "") + super().format(record)
 
     def show(self, progress: str) -> None:
         if progress or self._progress:
             self._progress = progress
-            with suppress(OSError):  # The cursor goes back, so that whatever else is printed overwrites the line.
+            with suppress(OSError):
                 self.stream.write(f"{_ERASE_LINE}{progress}\r")
                 self.stream.flush()
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+from typing import Any, TextIO
 
 from asyncstreams._app import Launch
 from asyncstreams._cli.logs import console
@@ -12,11 +13,27 @@ from asyncstreams._observe.status import Status
 _EVERY = 0.5
 
 
+class _Erasing:
+    """Takes the progress line away before a handler prints over it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        console.show("")
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def show_progress(launch: Launch, *, backlog: bool = True) -> None:
     """Keeps the line up to date until the worker ends, if there is somebody to see it."""
-    wanted = logging.getLogger("asyncstreams").isEnabledFor(logging.INFO) and not console.is_json
-    if not (wanted and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
+    if not (console.can_redraw and logging.getLogger("asyncstreams").isEnabledFor(logging.INFO)):
         return
+    sys.stderr = _Erasing(sys.stderr)
+    if sys.stdout and sys.stdout.isatty():
+        sys.stdout = _Erasing(sys.stdout)
 
     def draw() -> None:
         if launch.task.done():

@@ -134,7 +134,7 @@ def test_an_apps_open_files_and_pools_end_as_in_any_python_program(shell):
 
 
 def test_a_terminal_shows_progress_and_is_left_clean(shell):
-    shell.app("topology.source('in', order='none').sink('out')")
+    shell.app("import sys\ntopology.source('in', order='none').for_each(lambda n: print('saw', n, file=sys.stderr))")
     master, terminal = pty.openpty()
     process = shell.start(RUN, stderr=terminal)
     os.close(terminal)
@@ -142,14 +142,16 @@ def test_a_terminal_shows_progress_and_is_left_clean(shell):
     screen, deadline = b"", time.monotonic() + 30
     while b"3 done" not in screen and select.select([master], [], [], max(0, deadline - time.monotonic()))[0]:
         screen += os.read(master, 4096)
+    send(process, b"4\n")
     process.stdin.close()
     with suppress(OSError):
         while more := os.read(master, 4096):
             screen += more
     os.close(master)
     assert b"3 done" in screen
+    assert b"\x1b[Ksaw 4" in screen
     assert b"done" not in screen.rpartition(b"\x1b[K")[2]
-    assert b"3 lines in" in screen.rpartition(b"\x1b[K")[2]
+    assert b"4 lines in" in screen.rpartition(b"\x1b[K")[2]
 
 
 def test_reload_follows_code_and_input_and_outlasts_a_mistake(shell):

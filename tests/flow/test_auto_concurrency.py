@@ -12,6 +12,7 @@ from tests.flow.rig import Spy, dead, now, one_step, only, outputs, send_all
 from tests.flow.services import BASE, MODELS, drive, goodput
 
 MOST = 1000
+UNLUCKY = [("refusing, lognormal", 7), ("queueing, pareto", 1)]  # A false slump, and a walk along a plateau.
 HARDEST = "collapsing, lognormal"  # A sharp peak under heavy noise. It gets about 80%, more or less by the seed.
 
 
@@ -19,11 +20,11 @@ def limits(log):
     return [limit for _, _, limit in log]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_it_comes_close_to_the_best_fixed_concurrency_without_running_away(name):
-    service = MODELS[name](Random(0))
+@pytest.mark.parametrize(("name", "seed"), [*((name, 0) for name in MODELS), *UNLUCKY])
+def test_it_comes_close_to_the_best_fixed_concurrency_without_running_away(name, seed):
+    service = MODELS[name](Random(seed))
     capacity = service.capacity(0)
-    seconds = 5 if capacity > 100 else 20 if capacity > 10 and service.noise is services.steady else 60
+    seconds = 4 if capacity > 100 else 15 if capacity > 10 and service.noise is services.steady else 60
     log = drive(service, AdaptiveLimit(MOST), seconds)
     assert goodput(log, seconds / 4, seconds) >= (0.7 if name == HARDEST else 0.8) * service.best(0)
     # A linear slowdown never stops rewarding more calls: 80% of its best takes four times its capacity.

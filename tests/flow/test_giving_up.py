@@ -275,3 +275,9 @@ async def test_the_policy_applies_to_functions_and_codecs_outside_steps(edge, on
         else:
             await sending
             assert (outputs(harness), dead(harness)) == ([12, 14], [13] if on_error == "dead_letter" else [])
+
+
+async def test_what_is_no_exception_stops_the_app_whatever_the_policy():
+    async with Harness(one_step(Spy(always(SystemExit(3))), retry=Retry(None), on_error="skip")) as harness:
+        with pytest.raises(RecordError, match="on_error does not apply"):
+            await harness.send("in", 1, key="k")

@@ -274,3 +274,22 @@ async def test_narrow_steps_in_a_row_do_not_deadlock_on_one_slot():
 def test_a_bad_argument_is_named(build, message):
     with pytest.raises(UsageError, match=message):
         build()
+
+
+@pytest.mark.parametrize("kind", ["map", "map_batch"])
+async def test_a_record_in_endless_retries_shows_with_its_error(kind):
+    async with Harness(one_step(Spy(always(OSError())), kind=kind, name="call", retry=Retry(None))) as harness:
+        await send_all(harness, [7, 8])
+        await harness.advance(100)
+        [stuck] = [partition.oldest for partition in harness.status().partitions if partition.oldest]
+    assert ("7" in stuck.key, stuck.offset, stuck.step, round(stuck.age)) == (True, 0, "call", 100)
+    assert "OSError" in stuck.error
+
+
+async def test_a_handler_that_never_returns_shows_with_its_key_offset_and_age():
+    async with Harness(one_step(Spy(seconds=lambda value: value))) as harness:
+        await send_all(harness, [1, 999_999, 2])
+        await harness.advance(100)
+        [stuck] = [partition.oldest for partition in harness.status().partitions if partition.oldest]
+        assert outputs(harness) == [1, 2]
+    assert ("999999" in stuck.key, stuck.offset, round(stuck.age)) == (True, 1, 100)
