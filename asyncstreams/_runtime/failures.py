@@ -91,10 +91,15 @@ def _dead_letter(commons: Commons, job: Job, operator: Operator, error: BaseExce
         send(describe(error, 60))
 
 
+def _one_line(text: str) -> str:
+    """An error may quote a record, and neither a terminal's escapes nor a lone surrogate belongs in a log."""
+    return "".join(each if each.isprintable() else " " if each.isspace() else ascii(each)[1:-1] for each in text)
+
+
 def _what_happened(job: Job, operator: Operator, error: BaseException) -> str:
     topic, partition = job.partition
     subject = f"offset {job.record.offset}" if job.record else "a timer or window end"
-    text = describe(error, 500).replace("\n", " ").replace("\r", " ").removesuffix(".")
+    text = _one_line(describe(error, 500)).removesuffix(".")
     place = f"topic {topic}, partition {partition}, {subject}, key {show_key(job.key)}"
     return f"Step {operator.name} failed on {place}: {text}."
 

@@ -164,6 +164,12 @@ async def test_a_dead_letter_is_the_original_record_and_what_happened_to_it():
     assert (letter.record.value, list(letter.record.headers), letter.id) == (raw.value, headers, ids[0])
 
 
+async def test_an_errors_text_reaches_the_log_as_one_printable_line(caplog):
+    async with Harness(one_step(Spy(always(ValueError("a\nb\x1b[2J\udc80é"))))) as harness:
+        await harness.send("in", 1, key="k")
+    assert "ValueError: a b\\x1b[2J\\udc80é. It was dead-lettered" in caplog.text
+
+
 class Unprintable(Exception):
     def __str__(self):
         raise RuntimeError
