@@ -1,6 +1,8 @@
 """Every exception that crosses the public boundary, sorted by whose fault it is."""
 
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 
 class AsyncStreamsError(Exception):
@@ -27,6 +29,11 @@ class RecordError(AsyncStreamsError):
         self.partition = partition
         self.offset = offset
         self.key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle would pass only the message, and a host may send the error to another process."""
+        where = {name: getattr(self, name) for name in ("step", "topic", "partition", "offset", "key")}
+        return partial(type(self), **where), self.args, vars(self)
 
 
 class NotLocal(AsyncStreamsError):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack
 from datetime import datetime
 from random import Random
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -19,13 +19,15 @@ from asyncstreams._durations import Duration, epoch_ms, seconds, utc
 from asyncstreams._environment import Environment, wall
 from asyncstreams._errors import UsageError
 from asyncstreams._formats import letters, names
+from asyncstreams._graph.tables import GlobalTable, Table, WindowedTable
 from asyncstreams._graph.topology import Topology
 from asyncstreams._observe.status import Status
-from asyncstreams._record import DeadLetter, GivenHeaders, Record, header_pairs
+from asyncstreams._record import DeadLetter, GivenHeaders, Record, Windowed, header_pairs
 from asyncstreams._repeatable import counting_stopwatch, inline
 from asyncstreams._resource import Resource
 from asyncstreams._runtime.layout import Layout
 from asyncstreams._settings import nearest, one_of, positive
+from asyncstreams._store import Store
 from asyncstreams._virtual_time import VirtualClock
 
 K = TypeVar("K", default=str)
@@ -46,6 +48,12 @@ class Harness:
         clock: Literal["virtual", "real"] = "virtual",
         **settings: Any,
     ) -> None:
+        if not isinstance(topology, Topology):
+            raise UsageError(f"Harness takes a Topology, not {topology!r}. Call a function that returns one.")
+        if not isinstance(resources, Mapping | None):
+            raise UsageError("resources= maps each resource to what replaces it, as in resources={http: fake}.")
+        if "partition" in settings:
+            raise UsageError("partition is not a setting. Did you mean partitions?")
         self._virtual = one_of("virtual", "real")(clock, "clock") == "virtual"
         self._partitions = positive(partitions, "partitions")
         self._start = None if start is None else epoch_ms(start)
@@ -57,7 +65,7 @@ class Harness:
                 raise UsageError(f"{faked!r} is not one of the topology's resources.")
         self._cluster = MemoryCluster()
         self._stack = ExitStack()
-        self._failed = False
+        self._entered = self._open = self._failed = False
         self._paused = 0.0
 
     async def __aenter__(self) -> Self:
@@ -78,9 +86,11 @@ class Harness:
                     self._cluster.create_topic(topic, self._partitions)
             await self._launch_worker()
             self._stack = stack.pop_all()
+        self._entered = self._open = True
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._open = False
         with self._stack:
             try:
                 if kind is None and not self._failed and self._clock:
@@ -92,6 +102,7 @@ class Harness:
 
     @property
     def now(self) -> datetime:
+        self._require(self._entered)
         return utc(self._wall())
 
     async def send(
@@ -106,6 +117,7 @@ class Harness:
         wait: bool = True,
     ) -> None:
         """Appends a record to a source, and runs until idle. Bytes are sent as they are, whatever the type."""
+        self._require(self._open)
         key_codec, value_codec = await self._codecs(topic)
         raw_key, raw_value = await _encode(key_codec, key), await _encode(value_codec, value)
         count = self._cluster.topics()[topic]
@@ -120,6 +132,7 @@ class Harness:
 
     async def advance(self, duration: Duration = 0) -> None:
         """Lets time pass: sleeps, timeouts, retries, limits and timers all follow. Then runs until idle."""
+        self._require(self._open)
         span = seconds(duration, "The time to advance", zero=True)
         if self._clock is None:
             await asyncio.sleep(span)
@@ -134,6 +147,7 @@ class Harness:
 
     async def restart(self, *, crash: bool = False) -> None:
         """Starts a new worker. Running calls are cancelled, and a crash also loses all that was not committed."""
+        self._require(self._open)
         if crash:
             self._broker.disconnect(expire=True)
             self._launch.abort()
@@ -152,6 +166,7 @@ class Harness:
         key: TypeForm[K] = str,  # type: ignore[assignment]
     ) -> list[Record[K, V]]:
         """Every committed record of a topic, in the order written. A null key or value is None."""
+        self._require(self._entered)
         key_codec, value_codec = codec_for(key, topic, is_key=True), codec_for(value, topic)
         try:
             return [
@@ -172,19 +187,34 @@ class Harness:
     @property
     def dead_letters(self) -> list[DeadLetter]:
         """Every letter that was written, replayed or not."""
+        self._require(self._entered)
         stored = self._stored(self._settings.dead_letter) if self._settings.dead_letter else []
         return [found[1] for _, record in stored if (found := letters.decode(record))]
 
     def status(self) -> Status:
+        self._require(self._entered)
         return self._launch.app.status()
 
+    @overload
+    async def get(self, store_or_table: Store[V], key: Any) -> V | None: ...
+    @overload
+    async def get(self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K) -> V | None: ...
+    @overload
+    async def get(self, store_or_table: WindowedTable[K, V], key: K) -> list[Windowed[V]]: ...
     async def get(self, store_or_table: Any, key: Any) -> Any:
+        self._require(self._open)
         return await self._launch.app.get(store_or_table, key)
 
     async def replay(self, where: Callable[[DeadLetter], object] | None = None) -> int:
+        self._require(self._open)
         count = await self._launch.app.replay(where)
         await self._settle()
         return count
+
+    @staticmethod
+    def _require(usable: bool) -> None:
+        if not usable:
+            raise UsageError("The harness is not open. Use it inside `async with Harness(topology) as harness:`.")
 
     def _stored(self, topic: str) -> list[tuple[Partition, Stored]]:
         counts = self._cluster.topics()

@@ -28,28 +28,28 @@ class Retry:
         on: type[BaseException] | tuple[type[BaseException], ...] = Exception,
         within: Duration | None = None,
     ) -> None:
-        self.attempts = None if attempts is None else positive(attempts, "Retry's attempts")
-        self.delay = seconds(delay, "Retry's delay", zero=True)
-        self.max_delay = seconds(max_delay, "Retry's max_delay", zero=True)
-        self.within = None if within is None else seconds(within, "Retry's within")
+        self._attempts = None if attempts is None else positive(attempts, "Retry's attempts")
+        self._delay = seconds(delay, "Retry's delay", zero=True)
+        self._max_delay = seconds(max_delay, "Retry's max_delay", zero=True)
+        self._within = None if within is None else seconds(within, "Retry's within")
         if not isinstance(jitter, int | float) or isinstance(jitter, bool) or not 0 <= jitter <= 1:
             raise UsageError(f"Retry's jitter must be between 0 and 1, not {jitter!r}")
-        self.jitter = jitter
+        self._jitter = jitter
         kinds = on if isinstance(on, tuple) else (on,)
         if not kinds or not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise UsageError(f"Retry's on must be an exception class or a tuple of them, not {on!r}")
-        self.on = on
+        self._on = on
 
 
 class Limit:
     """A token bucket that holds `amount` and refills in `per` seconds, for the whole app or for each worker."""
 
     def __init__(self, amount: float, per: Duration = 1, scope: Literal["app", "worker"] = "app") -> None:
-        self.amount = _amount(amount, "Limit's amount")
+        self._amount = _amount(amount, "Limit's amount")
         if not amount:
             raise UsageError("Limit's amount must be above 0")
-        self.per = seconds(per, "Limit's per")
-        self.scope: str = one_of("app", "worker")(scope, "Limit's scope")
+        self._per = seconds(per, "Limit's per")
+        self._scope: str = one_of("app", "worker")(scope, "Limit's scope")
         self._latest: Limiter | None = None  # What code outside any handler gets.
         self._unclaimed = False
 
@@ -92,18 +92,18 @@ class Limit:
             return scope.surroundings.limiter(self, scope.job)
         loop = asyncio.get_running_loop()
         if self._latest is None or self._latest.closed or self._latest.loop is not loop:
-            self._latest, self._unclaimed = Limiter(self.amount, self.per, loop), True
+            self._latest, self._unclaimed = Limiter(self._amount, self._per, loop), True
         return self._latest
 
     def _claim(self, loop: asyncio.AbstractEventLoop) -> Limiter:
         """A worker's buckets. They carry on from what was taken or paused before a handler first used them."""
         if self._latest is None or not self._unclaimed or self._latest.loop is not loop:
-            self._latest = Limiter(self.amount, self.per, loop)
+            self._latest = Limiter(self._amount, self._per, loop)
         self._unclaimed = False
         return self._latest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Limit, (self.amount, self.per, self.scope)
+        return Limit, (self._amount, self._per, self._scope)
 
 
 def _amount(amount: object, what: str) -> float:
@@ -118,11 +118,11 @@ class Breaker:
     def __init__(
         self, failures: int = 20, reset_after: Duration = 5, key: Callable[[Any], Hashable] | None = None
     ) -> None:
-        self.failures = positive(failures, "Breaker's failures")
-        self.reset_after = seconds(reset_after, "Breaker's reset_after")
+        self._failures = positive(failures, "Breaker's failures")
+        self._reset_after = seconds(reset_after, "Breaker's reset_after")
         if key is not None and not callable(key):
             raise UsageError(f"Breaker's key must be a function of the value, not {key!r}")
-        self.key = key
+        self._key = key
 
 
 class StepOptions(TypedDict, total=False):

@@ -22,9 +22,9 @@ class Store(Generic[T]):
     """One value of `type` for each key. With `ttl`, a value expires that long in event time after it was set."""
 
     def __init__(self, name: str, type: TypeForm[T], ttl: Duration | None = None) -> None:
-        self.name = stored_name(name, "A store's name")
-        self.type: Any = type
-        self.ttl = None if ttl is None else seconds(ttl, f"The ttl of store {name}")
+        self._name = stored_name(name, "A store's name")
+        self._type: Any = type
+        self._ttl = None if ttl is None else seconds(ttl, f"The ttl of store {name}")
 
     def __repr__(self) -> str:
-        return f"Store({self.name!r})"
+        return f"Store({self._name!r})"

@@ -130,13 +130,13 @@ def _options(policy: Policy) -> Iterator[str]:
     if policy.timeout:
         yield f"timeout {policy.timeout:g} s"
     if policy.retry:
-        yield f"{policy.retry.attempts or 'endless'} attempts"
+        yield f"{policy.retry._attempts or 'endless'} attempts"
     if policy.rate:
-        yield f"{policy.rate.amount:g} per {policy.rate.per:g} s"
+        yield f"{policy.rate._amount:g} per {policy.rate._per:g} s"
     if policy.concurrency:
         yield f"concurrency {policy.concurrency}"
     if policy.breaker:
-        yield f"breaker at {policy.breaker.failures} failures"
+        yield f"breaker at {policy.breaker._failures} failures"
     if policy.run_in:
         yield f"in a {policy.run_in}"
     if policy.on_error:

@@ -101,7 +101,7 @@ class Stream(Generic[K, V]):
         value = self._place.value if returned is type(None) else hints.element(returned)
         place = self._place.step("map_batch", fn, options, build, value)
         place.node.waits = True
-        if (breaker := place.node.policy.breaker) and breaker.key:
+        if (breaker := place.node.policy.breaker) and breaker._key:
             raise UsageError(f"A batch mixes tenants, so the breaker of step {place.node.name} cannot have a key.")
         return Stream(place)
 
@@ -128,11 +128,11 @@ class Stream(Generic[K, V]):
         )
         node = place.node
         for store in kept:
-            place.graph.store(node, Stored(store.name, "store", expires=store.ttl is not None), store)
+            place.graph.store(node, Stored(store._name, "store", expires=store._ttl is not None), store)
         if on_timer:
             check_pool(node.name, on_timer, node.policy)
             place.graph.store(node, Stored(node.name, "timers"), node)
-        node.timed = bool(on_timer) or any(store.ttl for store in kept)
+        node.timed = bool(on_timer) or any(store._ttl for store in kept)
         return Stream(place)
 
     @overload

@@ -33,7 +33,7 @@ class Topology:
     """`name` is the consumer group, unless the `group` setting says otherwise."""
 
     def __init__(self, name: str, resources: Iterable[Resource[Any]] = (), **settings: Any) -> None:
-        self.name = topic_name(name, "A topology's name")
+        self._name = topic_name(name, "A topology's name")
         listed = list(resources) if isinstance(resources, Iterable) else [None]
         self._resources = [each for each in listed if isinstance(each, Resource)]
         if len(self._resources) != len(listed):
@@ -100,7 +100,7 @@ class Topology:
     def _compile(
         self, code: Mapping[str, object], environ: Mapping[str, str], flags: Mapping[str, object] | None = None
     ) -> tuple[Plan, Settings]:
-        settings = _settings.resolve(self.name, self._settings | dict(code), environ, flags)
+        settings = _settings.resolve(self._name, self._settings | dict(code), environ, flags)
         return compile_plan(self._graph, self._resources, settings), settings
 
     def _read(self, entry: Input) -> Place:

@@ -171,7 +171,7 @@ def _rate_limit(found: Findings, records: str) -> Verdict:
     step = found.steps[found.census.busiest("rate_limit") or ""]
     nodes = (node for stage in found.commons.plan.stages for node in stage.nodes)
     limit = next((node.policy.rate for node in nodes if node.name == step.name), None)
-    amount = f" of {limit.amount:,g} in {duration(limit.per)}" if limit else ""
+    amount = f" of {limit._amount:,g} in {duration(limit._per)}" if limit else ""
     summary = f"Step {step.name} is held to its rate limit{amount}, with {records} waiting."
     remedy = f"Raise the Limit if the service allows it, or make fewer calls with map_batch. {_NO_PARTITIONS}"
     return Verdict("rate_limit", summary, remedy, step.name)

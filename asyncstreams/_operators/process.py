@@ -44,9 +44,9 @@ class Process(Step):
         super().__init__(site, partial(run_remotely, function) if self._remote else function, twin)
         self.stores: dict[Store[Any], BoundStore] = {}
         for store in stores:
-            shelf = site.shelves[store.name]
-            ttl = None if store.ttl is None else max(1, round(store.ttl * 1000))
-            self.stores[store] = BoundStore(shelf, codec_for(store.type, shelf.topic), ttl)
+            shelf = site.shelves[store._name]
+            ttl = None if store._ttl is None else max(1, round(store._ttl * 1000))
+            self.stores[store] = BoundStore(shelf, codec_for(store._type, shelf.topic), ttl)
         self.timers = site.shelves.get(self.name) if any(each.shape == "timers" for each in site.node.stores) else None
         self.lag = site.node.lag
         self.wall = site.host.environment.wall
@@ -71,19 +71,19 @@ class Process(Step):
 
     def recover(self, job: Job, error: BaseException, began: float | None = None) -> Operator | None:
         if isinstance(job.context, LiveContext):
-            job.context.open, job.context = False, None
+            job.context._open, job.context = False, None
         return super().recover(job, error, began)
 
     def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:
         context: LiveContext = job.context
         if self._remote:
-            result.replay(context, self.stores)
-        job.context, context.open = None, False
-        if context.writes:
+            result._replay(context, self.stores)
+        job.context, context._open = None, False
+        if context._writes:
             state = state_of(job)
-            for slot, (shelf, row) in context.writes.items():
+            for slot, (shelf, row) in context._writes.items():
                 write(job, state, shelf, slot, row)
-        emitted = context.emitted
+        emitted = context._emitted
         if len(emitted) == 1:
             job.item = emitted[0]
             return self.next
@@ -106,73 +106,73 @@ class OnTimer(Process):
 
 
 class LiveContext(Context[Any]):
-    __slots__ = ("emitted", "item", "job", "open", "step", "writes")
+    __slots__ = ("_emitted", "_item", "_job", "_open", "_step", "_writes")
 
     def __init__(self, step: Process, job: Job, item: Item) -> None:
-        self.step = step
-        self.job = job
-        self.item = item
-        self.emitted: list[Item] = []
-        self.writes: dict[bytes, tuple[Shelf, Row | None]] = {}
-        self.open = True
+        self._step = step
+        self._job = job
+        self._item = item
+        self._emitted: list[Item] = []
+        self._writes: dict[bytes, tuple[Shelf, Row | None]] = {}
+        self._open = True
 
     @property
     def attempt(self) -> int:
-        return self.job.attempt
+        return self._job.attempt
 
     @property
     def id(self) -> str:
-        return self.job.id(self.item.path).hex()
+        return self._job.id(self._item.path).hex()
 
     def emit(self, value: Any, headers: GivenHeaders | None = None) -> None:
-        if not self.open:
-            raise self.closed()
-        child = self.item.child(value, b"%s%d" % (self.step.tag, len(self.emitted)))
+        if not self._open:
+            raise self._closed()
+        child = self._item.child(value, b"%s%d" % (self._step.tag, len(self._emitted)))
         if headers:
             child.headers = (*child.headers, *header_pairs(headers))
-        self.emitted.append(child)
+        self._emitted.append(child)
 
     def state(self, store: Store[Any]) -> KeyValue[Any]:
         try:
-            return _LiveValue(self, self.step.stores[store])
+            return _LiveValue(self, self._step.stores[store])
         except (KeyError, TypeError):
-            raise UsageError(f"Step {self.step.name} uses {store!r}. Add it to process(..., stores=[...]).") from None
+            raise UsageError(f"Step {self._step.name} uses {store!r}. Add it to process(..., stores=[...]).") from None
 
     def schedule(
         self, name: str, *, after: Duration | None = None, at: datetime | int | None = None, clock: str = "event"
     ) -> None:
         shelf, slot = self._timer(name)
-        job, step = self.job, self.step
+        job, step = self._job, self._step
         if (after is None) == (at is None) or clock not in ("event", "wall"):
             raise UsageError("schedule takes either after= or at=, and clock='event' or clock='wall'.")
-        start = self.item.timestamp if clock == "event" else step.wall()
+        start = self._item.timestamp if clock == "event" else step.wall()
         due = epoch_ms(at) if after is None else start + milliseconds(after, "after", zero=True)
         utc(due)  # A time that no datetime can hold must fail now, and not when it fires.
         if job.record is None and job.time >= job.task.ran_out:
-            self.writes[slot] = (shelf, None)  # Time has run out. A timer that renews itself would never end.
+            self._writes[slot] = (shelf, None)  # Time has run out. A timer that renews itself would never end.
             return
-        value = rows.pack(rows.TimerRow(due, job.stamp, job.id(self.item.path)))
+        value = rows.pack(rows.TimerRow(due, job.stamp, job.id(self._item.path)))
         row = (value, WALL, due) if clock == "wall" else (value, EVENT, max(due + step.lag, job.time))
-        self.writes[slot] = (shelf, row)
+        self._writes[slot] = (shelf, row)
 
     def cancel(self, name: str) -> None:
         shelf, slot = self._timer(name)
-        self.writes[slot] = (shelf, None)
+        self._writes[slot] = (shelf, None)
 
-    def closed(self) -> UsageError:
-        return UsageError(f"The context of step {self.step.name} was used after its handler had returned.")
+    def _closed(self) -> UsageError:
+        return UsageError(f"The context of step {self._step.name} was used after its handler had returned.")
 
     def _timer(self, name: str) -> tuple[Shelf, bytes]:
-        shelf = self.step.timers
-        if not self.open:
-            raise self.closed()
+        shelf = self._step.timers
+        if not self._open:
+            raise self._closed()
         if shelf is None:
-            raise UsageError(f"Step {self.step.name} uses timers. Give it process(..., on_timer=..., name=...).")
+            raise UsageError(f"Step {self._step.name} uses timers. Give it process(..., on_timer=..., name=...).")
         if not isinstance(name, str) or len(name.encode()) > rows.MOST_SUB_BYTES:
             raise UsageError(f"A timer's name is text of at most {rows.MOST_SUB_BYTES} bytes, not {name!r:.80}")
         slot = shelf.prefix + name.encode()
-        state_of(self.job)
-        check_size(self.job, shelf, slot, bytes(64))
+        state_of(self._job)
+        check_size(self._job, shelf, slot, bytes(64))
         return shelf, slot
 
 
@@ -185,7 +185,7 @@ class _LiveValue(KeyValue[Any]):
 
     def get(self, default: Any = None) -> Any:
         context, (shelf, codec, _) = self._context, self._store
-        job, written = context.job, context.writes.get(shelf.prefix)
+        job, written = context._job, context._writes.get(shelf.prefix)
         row = written[1] if written else (job.state or state_of(job)).rows.get(shelf.prefix)
         if row is None or (row[1] and row[2] <= job.stamp):
             return default
@@ -193,9 +193,9 @@ class _LiveValue(KeyValue[Any]):
 
     def set(self, value: Any) -> None:
         context, (shelf, codec, ttl) = self._context, self._store
-        job = context.job
-        if not context.open:
-            raise context.closed()
+        job = context._job
+        if not context._open:
+            raise context._closed()
         data = codec.encode(value) if value is not None else codec.dump(None)
         if data is None:
             self.delete()
@@ -204,14 +204,14 @@ class _LiveValue(KeyValue[Any]):
             state_of(job)
             check_size(job, shelf, shelf.prefix, data)
         if ttl is None:
-            context.writes[shelf.prefix] = (shelf, (data, NO_CLOCK, 0))
+            context._writes[shelf.prefix] = (shelf, (data, NO_CLOCK, 0))
         else:
-            start = job.stamp if job.stamp >= 0 else context.item.timestamp
-            context.writes[shelf.prefix] = (shelf, (data, EVENT, min(NEVER - 1, start + ttl)))
+            start = job.stamp if job.stamp >= 0 else context._item.timestamp
+            context._writes[shelf.prefix] = (shelf, (data, EVENT, min(NEVER - 1, start + ttl)))
 
     def delete(self) -> None:
         context, shelf = self._context, self._store.shelf
-        if not context.open:
-            raise context.closed()
-        state_of(context.job)
-        context.writes[shelf.prefix] = (shelf, None)
+        if not context._open:
+            raise context._closed()
+        state_of(context._job)
+        context._writes[shelf.prefix] = (shelf, None)

@@ -16,8 +16,8 @@ class RemoteContext(Context[Any]):
     def __init__(self, attempt: int, id: str, values: dict[str, Any]) -> None:
         self._attempt = attempt
         self._id = id
-        self.values = values
-        self.written: dict[str, bool] = {}  # By store: whether it was set, or else deleted.
+        self._values = values
+        self._written: dict[str, bool] = {}  # By store: whether it was set, or else deleted.
         self._log: list[tuple[str, Any, dict[str, Any]]] = []
 
     @property
@@ -32,9 +32,9 @@ class RemoteContext(Context[Any]):
         self._log.append(("emit", value, {"headers": header_pairs(headers or ())}))
 
     def state(self, store: Store[Any]) -> KeyValue[Any]:
-        if store.name not in self.values:
+        if store._name not in self._values:
             raise UsageError(f"The step uses {store!r}. Add it to process(..., stores=[...]).")
-        return _RemoteValue(self, store.name)
+        return _RemoteValue(self, store._name)
 
     def schedule(
         self, name: str, *, after: Duration | None = None, at: datetime | int | None = None, clock: str = "event"
@@ -44,13 +44,13 @@ class RemoteContext(Context[Any]):
     def cancel(self, name: str) -> None:
         self._log.append(("cancel", name, {}))
 
-    def replay(self, context: Context[Any], stores: Iterable[Store[Any]]) -> None:
+    def _replay(self, context: Context[Any], stores: Iterable[Store[Any]]) -> None:
         for method, subject, keywords in self._log:
             getattr(context, method)(subject, **keywords)
         for store in stores:
-            if store.name in self.written:
+            if store._name in self._written:
                 held = context.state(store)
-                held.set(self.values[store.name]) if self.written[store.name] else held.delete()
+                held.set(self._values[store._name]) if self._written[store._name] else held.delete()
 
 
 class _RemoteValue(KeyValue[Any]):
@@ -59,20 +59,20 @@ class _RemoteValue(KeyValue[Any]):
         self._name = name
 
     def get(self, default: Any = None) -> Any:
-        value = self._context.values[self._name]
+        value = self._context._values[self._name]
         return default if value is None else deepcopy(value)
 
     def set(self, value: Any) -> None:
-        self._context.values[self._name] = deepcopy(value)
-        self._context.written[self._name] = True
+        self._context._values[self._name] = deepcopy(value)
+        self._context._written[self._name] = True
 
     def delete(self) -> None:
-        self._context.values[self._name] = None
-        self._context.written[self._name] = False
+        self._context._values[self._name] = None
+        self._context._written[self._name] = False
 
 
 def snapshot(context: Context[Any], stores: Iterable[Store[Any]]) -> RemoteContext:
-    return RemoteContext(context.attempt, context.id, {store.name: context.state(store).get() for store in stores})
+    return RemoteContext(context.attempt, context.id, {store._name: context.state(store).get() for store in stores})
 
 
 def run_remotely(function: Callable[..., Any], subject: object, context: RemoteContext) -> RemoteContext:

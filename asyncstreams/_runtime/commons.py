@@ -137,12 +137,12 @@ class Commons:
         """Gives this worker its share of each app-wide limit: its part of the tasks of the stages that use it."""
         for limit, (limiter, stages) in self.limiters.items():
             shares = [self.tasks_per_stage.get(stage, (0, 0)) for stage in stages]
-            if limit.scope == "app" and (mine := sum(own for own, _ in shares)):
+            if limit._scope == "app" and (mine := sum(own for own, _ in shares)):
                 limiter.set_share(mine / sum(every for _, every in shares))
 
     def circuits(self, breaker: Breaker) -> Circuits:
         if breaker not in self.breakers:
-            self.breakers[breaker] = Circuits(breaker.failures, breaker.reset_after, self.loop, self.slots.resume)
+            self.breakers[breaker] = Circuits(breaker._failures, breaker._reset_after, self.loop, self.slots.resume)
         return self.breakers[breaker]
 
     def purge_gates(self) -> None:

@@ -79,12 +79,12 @@ def _covers(retry: Retry, error: BaseException) -> bool:
         return False
     if isinstance(error, ExceptionGroup) and all(_covers(retry, leaf) for leaf in error.exceptions):
         return True
-    return isinstance(error, retry.on)
+    return isinstance(error, retry._on)
 
 
 def _back_off(retry: Retry, failures: int, random: Random) -> float:
-    delay = retry.delay * 2.0 ** min(failures - 1, 64) * (1 + retry.jitter * random.uniform(-1, 1))
-    return delay if delay <= retry.max_delay else retry.max_delay * (1 - retry.jitter * random.random())
+    delay = retry._delay * 2.0 ** min(failures - 1, 64) * (1 + retry._jitter * random.uniform(-1, 1))
+    return delay if delay <= retry._max_delay else retry._max_delay * (1 - retry._jitter * random.random())
 
 
 class Call(Operator):
@@ -137,7 +137,7 @@ class Call(Operator):
 
     def tenant(self, item: Item) -> Hashable:
         breaker = self.policy.breaker
-        return (breaker.key(item.value),) if breaker and breaker.key else None
+        return (breaker._key(item.value),) if breaker and breaker._key else None
 
     def recover(self, job: Job, error: BaseException, began: float | None = None) -> Operator | None:
         error = unwrap(error)
@@ -167,13 +167,13 @@ class Call(Operator):
                 delay = error.delay
             else:
                 trial.failures += 1
-                if not retry or not _covers(retry, error) or trial.failures == retry.attempts:
+                if not retry or not _covers(retry, error) or trial.failures == retry._attempts:
                     return False
                 delay = _back_off(retry, trial.failures, self.random)
-            within = retry.within if retry else None
+            within = retry._within if retry else None
             if within is not None and self.now() + delay > trial.began + within:
                 return False
-            job.stalled = within is None and (not trial.failures or (retry is not None and retry.attempts is None))
+            job.stalled = within is None and (not trial.failures or (retry is not None and retry._attempts is None))
             self.retried += 1
         trial.error.__traceback__ = None  # A waiting record must not keep the handler's frames alive.
         self.later(job, delay)

@@ -45,14 +45,14 @@ class RegistrySerde(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._registry!r})"
 
-    def bind(self, annotation: Any, topic: str, is_key: bool) -> Serde:
+    def bind(self, annotation: Any, topic: str, is_key: bool, /) -> Serde:
         self._check(annotation)
         return _Framed(self, annotation, topic, is_key)
 
-    def encode(self, value: Any) -> NoReturn:
+    def encode(self, value: Any, /) -> NoReturn:
         raise self._unbound()
 
-    def decode(self, data: bytes) -> NoReturn:
+    def decode(self, data: bytes, /) -> NoReturn:
         raise self._unbound()
 
     def _unbound(self) -> UsageError:
@@ -84,14 +84,14 @@ class _Framed:
         self._writers: dict[type, tuple[bytes, Encode]] = {}
         self._definitions: dict[type, tuple[str, Definition]] = {}
 
-    def decode(self, data: bytes) -> Any:
+    def decode(self, data: bytes, /) -> Any:
         header = data[:5]
         reader = self._readers.get(header)
         if reader is None:
             reader = self._readers[header] = self._compile_reader(header)
         return reader(data[5:])
 
-    def encode(self, value: Any) -> bytes:
+    def encode(self, value: Any, /) -> bytes:
         found = self._writers.get(type(value))
         if found is None:
             found = self._writers[type(value)] = self._compile_writer(type(value))

@@ -15,7 +15,7 @@ class _Scalar:
     _layout: ClassVar[struct.Struct]
 
     @classmethod
-    def encode(cls, value: Any) -> bytes:
+    def encode(cls, value: Any, /) -> bytes:
         try:
             return cls._layout.pack(value)
         except struct.error as error:
@@ -24,14 +24,14 @@ class _Scalar:
             raise cls._wrong_type(value) from None
 
     @classmethod
-    def decode(cls, data: bytes) -> Any:
+    def decode(cls, data: bytes, /) -> Any:
         try:
             return cls._layout.unpack(data)[0]
         except struct.error:
             raise ValueError(f"{cls.__name__} is {cls._layout.size} bytes long, but got {len(data)}.") from None
 
     @classmethod
-    def bind(cls, annotation: Any, topic: str, is_key: bool) -> Serde:
+    def bind(cls, annotation: Any, topic: str, is_key: bool, /) -> Serde:
         if annotation in (cls._holds, Any):
             return Bound(cls.decode, cls.encode)
         base = take_apart(annotation).base
@@ -74,13 +74,13 @@ class Uuid(_Scalar):
     _holds = uuid.UUID
 
     @classmethod
-    def encode(cls, value: Any) -> bytes:
+    def encode(cls, value: Any, /) -> bytes:
         if not isinstance(value, uuid.UUID):
             raise cls._wrong_type(value)
         return str(value).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> Any:
+    def decode(cls, data: bytes, /) -> Any:
         try:
             return uuid.UUID(data.decode())
         except ValueError:

@@ -16,15 +16,15 @@ class Json:
     """JSON, also for `str` and `bytes`, which are otherwise written as they are."""
 
     @staticmethod
-    def encode(value: Any) -> bytes:
+    def encode(value: Any, /) -> bytes:
         return _encode_json(value)
 
     @staticmethod
-    def decode(data: bytes) -> Any:
+    def decode(data: bytes, /) -> Any:
         return _decode_json(data)
 
     @staticmethod
-    def bind(annotation: Any, topic: str, is_key: bool) -> Serde:
+    def bind(annotation: Any, topic: str, is_key: bool, /) -> Serde:
         return Bound(*json_pair(annotation))
 
 
@@ -32,15 +32,15 @@ class MsgPack:
     """MessagePack, for the same types as JSON."""
 
     @staticmethod
-    def encode(value: Any) -> bytes:
+    def encode(value: Any, /) -> bytes:
         return _encode_msgpack(value)
 
     @staticmethod
-    def decode(data: bytes) -> Any:
+    def decode(data: bytes, /) -> Any:
         return msgspec.msgpack.decode(data)
 
     @staticmethod
-    def bind(annotation: Any, topic: str, is_key: bool) -> Serde:
+    def bind(annotation: Any, topic: str, is_key: bool, /) -> Serde:
         if pydantic_adapter(annotation) is not None:
             build = builder(annotation)
             return Bound(lambda data: build(msgspec.msgpack.decode(data)), _encode_msgpack)

@@ -12,7 +12,7 @@ T = TypeVar("T", default=Any)
 class Serde(Protocol[T]):
     """Turns values into bytes and back. Neither method ever sees a null.
 
-    A serde may also have `bind(type, topic, is_key)`. That is called once for each place where the serde is used,
+    A serde may also have `bind(type, topic, is_key, /)`. That is called once for each place where the serde is used,
     with the annotated type less `| None`, and returns the serde to use there.
     """
 

@@ -55,7 +55,7 @@ class Step:
             "breaker": random.choice([None, None, *breakers]),
         }
         # Only `Reject` tells a poison record from an outage, so with these two nothing else gives one up.
-        patient = self.options["breaker"] or self.options["retry"].attempts is None
+        patient = self.options["breaker"] or self.options["retry"]._attempts is None
         self.verdict = Reject if patient else random.choice([Reject, ValueError])
 
     def follow(self, stream):
