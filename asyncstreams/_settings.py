@@ -18,6 +18,18 @@ POLICIES = ("stop", "dead_letter", "skip")
 _SERVICE_LINK = re.compile(r"(.*_)?(SERVICE_(HOST|PORT.*)|PORT(_\d+_.*)?)")
 _TOPIC = re.compile(r"(?!\.{1,2}$)[A-Za-z0-9._-]{1,249}")
 
+# What people bring from other Kafka clients. Spelling would suggest something unrelated, or nothing.
+_FOREIGN = {
+    "bootstrap_server": "brokers",
+    "bootstrap_servers": "brokers",
+    "broker_address": "brokers",
+    "application_id": "group",
+    "consumer_group": "group",
+    "group_instance_id": "instance_id",
+    "sasl_plain_username": "sasl_username",
+}
+_RUN_FLAGS = ("workers", "reload", "log_level", "log_format")
+
 # Takes a value from code, or its text from a variable or flag, and where it came from.
 Parser: TypeAlias = Callable[[Any, str], Any]
 
@@ -143,7 +155,7 @@ class Settings:
     compression: str | None = _setting(None, one_of("gzip", "snappy", "lz4", "zstd"), "gzip, snappy, lz4 or zstd")
     instance_id: str | None = _setting(None, topic_name, "a name unique to this worker, for static membership")
 
-    http: str | None = _setting(None, _listen_address, "serve the dashboard, metrics and probes at [HOST:]PORT")
+    http: str | None = _setting(None, _listen_address, "where to serve the dashboard, metrics and probes")
     advertise: str | None = _setting(None, _text, "the URL that other workers give out as this one's address")
     tracing: bool = _setting(False, _switch, "make an OpenTelemetry span for each record")
 
@@ -179,12 +191,23 @@ def parse(given: Mapping[str, object], spell: Callable[[str], str] = str) -> dic
     parsed: dict[str, Any] = {}
     for name, value in given.items():
         if name not in FIELDS:
-            hint = "".join(f" Did you mean {spell(near)}?" for near in difflib.get_close_matches(name, FIELDS, 1, 0.5))
-            raise UsageError(f"{spell(name)} is not a setting.{hint}")
+            raise UsageError(f"{spell(name)} is not a setting.{_hint(name, spell)}")
         about = FIELDS[name].metadata
         unset = value is None or value == "" or (not about["secret"] and str(value).lower() == "none")
         parsed[name] = None if unset and about["nullable"] else about["parse"](value, spell(name))
     return parsed
+
+
+def known_elsewhere(name: str) -> str | None:
+    """The setting that other Kafka clients call `name`."""
+    return _FOREIGN.get(re.sub(r"[.-]", "_", name.lstrip("-")))
+
+
+def _hint(name: str, spell: Callable[[str], str]) -> str:
+    if name in _RUN_FLAGS:
+        return f" Give `asyncstreams run` the flag {as_flag(name)}."
+    meant = known_elsewhere(name) or next(iter(difflib.get_close_matches(name, FIELDS, 1, 0.5)), None)
+    return f" Did you mean {spell(meant)}?" if meant else ""
 
 
 def as_variable(name: str) -> str:

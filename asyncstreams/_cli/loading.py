@@ -17,6 +17,15 @@ from asyncstreams._settings import CODE_ONLY, FIELDS, PREFIX, Settings, as_flag,
 
 _FORMS = "Name it as module:name or path.py:name, such as app:topology."
 
+_METAVARS = {
+    "brokers": "HOST:PORT",
+    "dead_letter": "TOPIC",
+    "state_dir": "DIR",
+    "http": "[HOST:]PORT",
+    "advertise": "URL",
+    **dict.fromkeys(("ssl_cafile", "ssl_certfile", "ssl_keyfile"), "FILE"),
+}
+
 
 def add_app_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s app:topology [flags]"
@@ -33,7 +42,7 @@ def add_app_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(as_flag(name), action=argparse.BooleanOptionalAction, help=about)
         else:
             about += f" (default: {default})" if default else ""
-            kind = {int: "N", float: "SECONDS"}.get(type(default), name.rpartition("_")[2].upper())
+            kind = {int: "N", float: "SECONDS"}.get(type(default)) or _METAVARS.get(name, "VALUE")
             group.add_argument(as_flag(name), metavar=kind, help=about)
 
 

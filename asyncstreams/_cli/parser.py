@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from asyncstreams._errors import UsageError
-from asyncstreams._settings import nearest
+from asyncstreams._settings import as_flag, known_elsewhere, nearest
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[Any]
@@ -52,6 +52,7 @@ class Parser(argparse.ArgumentParser):
             if wants_value and word.startswith("-") and not re.fullmatch(r"-[\d.]*", word):
                 raise UsageError(f"{wants_value} needs a value. One that starts with '-' is written {wants_value}=...")
             if not wants_value and re.match(r"--?[A-Za-z]", flag) and flag not in known:
-                hint = nearest(flag, (name for name in known if name.startswith("--")))
+                meant = known_elsewhere(flag)
+                hint = nearest(as_flag(meant) if meant else flag, (name for name in known if name.startswith("--")))
                 raise UsageError(f"{flag} is not a flag of `{self.prog}`.{hint}")
             wants_value = flag if flag in known and not joined and known[flag].nargs is None else None

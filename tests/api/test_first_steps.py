@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 from asyncstreams import RecordError, Topology, UsageError
+from asyncstreams._cli.commands import build_parser
 from asyncstreams.testing import Harness
 
 
@@ -50,3 +51,27 @@ async def test_the_error_that_stopped_an_app_can_go_to_another_process():
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (type(copy), str(copy)) == (RecordError, str(caught.value))
     assert (copy.step, copy.topic, copy.partition, copy.offset, copy.key) == ("source:in", "in", 0, 0, b"k")
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("bootstrap_servers", "brokers"),
+        ("bootstrap.servers", "brokers"),
+        ("consumer_group", "group"),
+        ("group_id", "group"),
+        ("auto_offset_reset", "offset_reset"),
+        ("group_instance_id", "instance_id"),
+    ],
+)
+def test_a_setting_by_another_clients_name_points_to_ours(given, meant):
+    with pytest.raises(UsageError, match=f"Did you mean {meant}\\?"):
+        Topology("copy", **{given: "x"})
+    with pytest.raises(UsageError, match=f"Did you mean --{meant.replace('_', '-')}\\?"):
+        build_parser().read(["run", "app:topology", f"--{given.replace('_', '-')}", "x"])
+
+
+def test_a_variable_for_what_is_only_a_flag_names_the_flag(monkeypatch):
+    monkeypatch.setenv("ASYNCSTREAMS_WORKERS", "2")
+    with pytest.raises(UsageError, match="the flag --workers"):
+        copying().running()
