@@ -3,15 +3,15 @@
 Annotations are left out, since each Python prints them in its own way. `typed_program.py` pins the types.
 """
 
-import ast
 import asyncio
 import dataclasses
+import dis
 import importlib
 import inspect
+import itertools
 import pkgutil
 import re
 import tempfile
-import textwrap
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 from unittest import mock
@@ -53,14 +53,20 @@ def public_modules():
     return [asyncstreams, *(importlib.import_module(name) for name in sorted(found) if "._" not in name)]
 
 
+def set_on_self(method):
+    for load, store in itertools.pairwise(dis.get_instructions(method)):
+        loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)  # 3.13 loads two at once.
+        if store.opname == "STORE_ATTR" and loaded == ("self",):
+            yield store.argval
+
+
 def members(kind):
     """The public names that our code gives a class or its instances."""
     names = []
     for base in filter(is_ours, kind.__mro__):
         names += vars(base)
-        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                names += [node.attr] if ast.unparse(node.value) == "self" else []
+        for method in filter(inspect.isfunction, vars(base).values()):
+            names += set_on_self(method)
     return public(names)
 
 
