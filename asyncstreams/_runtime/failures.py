@@ -43,7 +43,10 @@ def give_up(commons: Commons, job: Job, operator: Operator, error: BaseException
 
 def _discard_effects(job: Job) -> None:
     if job.state is not None and job.undo:
-        job.state.roll_back(job.undo, 0 if job.record else 1)  # A timer that is skipped has fired all the same.
+        if job.record:
+            job.state.roll_back(job.undo, 0)
+        else:  # A timer that is skipped has fired all the same, and what a window's closing changed must be committed.
+            job.state.roll_back(job.undo.copy(), 1)
     job.outputs.clear()
     job.weight, job.todo, job.operator, job.context = 0, None, None, None
 

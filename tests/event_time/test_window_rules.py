@@ -195,3 +195,18 @@ async def test_what_cannot_work_is_refused_before_it_runs(build, message):
     with pytest.raises(UsageError, match=message):
         build(topology, topology.source("a", value=int))
         await Harness(topology).__aenter__()
+
+
+async def test_a_sliding_result_that_is_skipped_leaves_no_trace_in_later_windows():
+    def refuse(window):
+        if window.end.timestamp() < 50:
+            raise ValueError("no")
+        return window
+
+    topology, table = counting(Sliding(10))
+    table.final().map(refuse, on_error="skip").sink("out")
+    async with Harness(topology) as harness:
+        await send(harness, "in", ("a", 20), ("a", 22), ("b", 21), ("b", 23), ("b", 60))
+        await harness.restart()
+        await send(harness, "in", ("a", 70), ("c", 100))
+        assert [window for window in windows(harness, "out") if window[0] == "a"] == [("a", 60, 70, 1)]
