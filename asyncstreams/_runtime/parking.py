@@ -45,9 +45,11 @@ class Parking:
         self._unsaved_floors = [NEVER, NEVER]  # Of the sealed commit, and of the open one.
         self._cursor = b""
         self._loaded_size = 0
-        self._stuck_at: tuple[int, float] | None = None
+        self._search_at = 0  # After a search that freed little, the next waits for `task.finished` to reach this.
         self._signal = asyncio.Event()
+        self._crowded = asyncio.Event()
         task.background.start(self._keep_loading())
+        task.background.start(self._keep_searching())
 
     @property
     def floor(self) -> int:
@@ -100,21 +102,21 @@ class Parking:
 
     def make_room(self) -> None:
         """Parks the longest lanes until half the buffer is free. That helps only if no job is waiting for a slot."""
-        task, now = self._task, self._task.commons.loop.time()
-        if task.ready or self.recovering or not any(reader.inbox for reader in task.readers):
-            self.wake()
+        task = self._task
+        self._crowded.set()
+        wanted = task.program.has_timers or any(reader.inbox for reader in task.readers)
+        if task.ready or not wanted or task.finished < self._search_at:
             return
-        if self._stuck_at and self._stuck_at[0] == task.finished and now == self._stuck_at[1]:
-            return
-        self._stuck_at = (task.finished, now)
         lanes = [(self._first_to_park(lane), lane) for lane in self._lanes(loaded=False)]
-        records, size = task.held // 2, task.held_size // 2
+        records, size = task.held, task.held_size
         for first, lane in sorted(lanes, key=lambda pair: pair[0] - len(pair[1])):
-            if first == len(lane) or (task.held <= records and task.held_size <= size):
+            if task.held <= records // 2 and task.held_size <= size // 2:
                 break
-            self._park(lane, first)
+            if any(job.record is not None for job in lane[first:]):  # A tick alone would come straight back.
+                self._park(lane, first)
         task.commons.purge_gates()
-        self.wake()
+        if task.held >= records * 7 / 8 and task.held_size >= size * 7 / 8:
+            self._search_at = task.finished + records // 8 + 1
 
     def _lanes(self, *, loaded: bool) -> list[list[Job]]:
         jobs = [job for job in self._task.jobs() if job.state is not None]
@@ -132,9 +134,7 @@ class Parking:
         return lanes
 
     def _first_to_park(self, lane: list[Job]) -> int:
-        if lane[0].stalled and lane[0].record is not None and all(map(self._fits, lane)):
-            return 0
-        return max(1, max((at + 1 for at, job in enumerate(lane) if not self._fits(job)), default=0))
+        return max([_must_stay(lane[0]), *(at + 1 for at, job in enumerate(lane) if not self._fits(job))])
 
     def _park(self, lane: list[Job], first: int) -> None:
         head, leaving = lane[0], lane[first:]
@@ -142,9 +142,6 @@ class Parking:
         if head.state is None or head.key is None:
             return
         records = [job for job in leaving if job.record is not None]
-        if not records:
-            self._state.note_dues(head.key, head.state)
-            return
         row = head.state.rows.get(self._queue_slot)
         queue = rows.unpack_queue(row[0]) if row else ParkedQueue(0, 0, 0, records[-1].time)
         floor = min(head.time, head.state.due - 1)
@@ -203,20 +200,29 @@ class Parking:
         first = await self._state.offload(self._state.disk.dues, PARKED_RECORD, (DAWN, b""), 1) if self.count else []
         self._saved_floor = first[0][0] if first else NEVER
 
+    @property
+    def _turn(self) -> float:
+        return max(_TURN, self._task.commons.environment.pace)
+
+    async def _keep_searching(self) -> None:
+        """Lanes stall with no job finishing, so nothing else would tell the dispatcher to look again."""
+        while await self._crowded.wait():
+            await asyncio.sleep(self._turn)
+            self._crowded.clear()
+            self._search_at = 0
+            self._task.dispatcher.schedule()
+
     async def _keep_loading(self) -> None:
         task = self._task
         await self._read_floor()
         self.wake()
         while True:
             blocked = self.recovering or not (self._room() and task.starting)
-            waiting = task.dispatcher.full or (self.count > len(self.loaded) and blocked)
+            waiting = blocked and self.count > len(self.loaded)
             with suppress(TimeoutError):
-                async with asyncio.timeout(max(_TURN, task.commons.environment.pace) if waiting else None):
+                async with asyncio.timeout(self._turn if waiting else None):
                     await self._signal.wait()
-            turn_is_over = not self._signal.is_set()
             self._signal.clear()
-            if turn_is_over:
-                task.dispatcher.schedule()  # Lanes may have stalled since it last looked.
             if self.count > len(self.loaded) and task.starting and not self.recovering:
                 self._drop_stalled()
                 await self._load_round()
@@ -232,8 +238,7 @@ class Parking:
             return
         now = self._task.commons.loop.time()
         for lane in self._lanes(loaded=True):
-            # A lane whose call is taking long keeps only that call.
-            if now >= lane[0].since + _TURN and (first := 0 if lane[0].stalled and lane[0].record else 1) < len(lane):
+            if now >= lane[0].since + _TURN and (first := _must_stay(lane[0])) < len(lane):
                 self._loaded_size -= sum(_size(job) for job in lane[first:] if job.book is self.loaded)
                 self._drop(lane, first)
         self._task.commons.purge_gates()
@@ -244,38 +249,50 @@ class Parking:
         while room := self._room():
             most = min(room, 200)
             keys = [key for _, key in await state.offload(state.disk.dues, PARKED_KEY, (0, self._cursor), most)]
-            await self._load([key for key in keys if key not in self._task.lanes.tails])
-            self._cursor = keys[-1] + b"\0" if len(keys) == most else b""
+            left_out = await self._load([key for key in keys if key not in self._task.lanes.tails])
+            self._cursor = left_out or (keys[-1] + b"\0" if len(keys) == most else b"")
             if not self._cursor and not wrapped and start:
                 wrapped = True
             elif not self._cursor or (wrapped and self._cursor > start):
                 return
 
-    async def _load(self, keys: list[bytes]) -> None:
+    async def _load(self, keys: list[bytes]) -> bytes | None:
+        """Brings back a page of each key's queue. Returns the first key that there were no bytes left for."""
         task, state = self._task, self._state
         if not keys:
-            return
+            return None
         await state.load(keys)
-        pages: dict[bytes, range] = {}
-        for key in keys:
-            if key not in state.keys:  # It was evicted meanwhile.
-                self.wake()
-            elif row := state.keys[key].rows.get(self._queue_slot):
-                queue = rows.unpack_queue(row[0])
-                length = queue.tail - queue.head
-                by_size = task.commons.buffer.share_size * length // (4 * len(keys) * max(1, queue.size))
-                pages[key] = range(
-                    queue.head, queue.head + max(1, min(length, _PAGE, self._room() // (2 * len(keys)), by_size))
-                )
+        pages, left_out = self._pages(keys)
         slots = {key: [(key, self._shelf.slot(ordered(place))) for place in page] for key, page in pages.items()}
         found = await state.read_cold([place for places in slots.values() for place in places])
         for key, places in slots.items():
-            if key not in state.keys:
-                self.wake()
-            elif key not in task.lanes.tails:
+            # The key may have been in use during the reads, and an earlier record of it parked.
+            if (queue := self._queue_of(key)) and queue.head == pages[key].start and key not in task.lanes.tails:
                 for place in places:
                     self._bring_back(key, found.get(place))
         task.commons.slots.wake()
+        return left_out
+
+    def _pages(self, keys: list[bytes]) -> tuple[dict[bytes, range], bytes | None]:
+        pages: dict[bytes, range] = {}
+        share, size = self._task.commons.buffer.share_size, float(self._loaded_size)
+        for key in keys:
+            if pages and size >= share / 2:
+                return pages, key
+            if queue := self._queue_of(key):
+                length = queue.tail - queue.head
+                by_size = share * length // (4 * len(keys) * max(1, queue.size))
+                count = max(1, min(length, _PAGE, self._room() // (2 * len(keys)), by_size))
+                pages[key] = range(queue.head, queue.head + count)
+                size += count * queue.size / length
+        return pages, None
+
+    def _queue_of(self, key: bytes) -> ParkedQueue | None:
+        if (found := self._state.keys.get(key)) is None:  # It was evicted after it was loaded.
+            self.wake()
+            return None
+        row = found.rows.get(self._queue_slot)
+        return rows.unpack_queue(row[0]) if row else None
 
     def _bring_back(self, key: bytes, row: rows.Row | None) -> None:
         task = self._task
@@ -292,6 +309,11 @@ class Parking:
         self._loaded_size += _size(job)
         if task.lanes.join(job):
             task.start(job)
+
+
+def _must_stay(head: Job) -> int:
+    """How many jobs of its lane cannot leave memory. A timer takes no room, so the job behind it keeps its own."""
+    return 2 if head.record is None else 0 if head.stalled else 1
 
 
 def _size(job: Job) -> int:
