@@ -36,6 +36,10 @@ class Circuit:
         self.timer: asyncio.TimerHandle | None = None
         self.waiting: deque[Job] = deque()
 
+    def stop_timer(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+
 
 class Circuits:
     """One worker's state of a `Breaker`. A healthy tenant has no entry."""
@@ -76,8 +80,7 @@ class Circuits:
 
     def close(self) -> None:
         for circuit in self.open.values():
-            if circuit.timer:
-                circuit.timer.cancel()
+            circuit.stop_timer()
 
     def _count_failure(self, tenant: Hashable) -> None:
         circuit = self._failing.pop(tenant, None) or Circuit()
@@ -99,6 +102,7 @@ class Circuits:
                 self.open[tenant] = circuit
 
     def _rest(self, circuit: Circuit) -> None:
+        circuit.stop_timer()
         circuit.timer = self._loop.call_later(self._reset_after, self._invite_probe, circuit)
 
     def _invite_probe(self, circuit: Circuit) -> None:
@@ -109,6 +113,7 @@ class Circuits:
             probe = next(untried, circuit.waiting[0])
             circuit.waiting.remove(probe)
             self._resume(probe)
+            self._rest(circuit)  # Its tenant is worked out again, so it may never arrive.
 
 
 class Gate:
@@ -179,6 +184,7 @@ class Gate:
             self.adaptive.start(job, self._loop.time(), self.running + len(self._invited))
         if circuit:
             circuit.may_probe, circuit.probe = False, job
+            circuit.stop_timer()
         self._invite()
 
     def _room(self, *, in_turn: bool) -> int:

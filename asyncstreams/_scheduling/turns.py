@@ -46,7 +46,7 @@ class Turns:
                 taker.queued = False
                 context = self._pristine.copy()
                 context.run(taker.pump, self.scope, context, self._pristine)
-        except Exception as error:
+        except BaseException as error:  # Nothing is awaited here, so it came from user code. It must not end the turns.
             slots.fail(error)
         self.scope.job = None
         self._scheduled = bool(self._waiting)

@@ -126,3 +126,13 @@ async def test_records_behind_an_open_breaker_survive_a_restart():
         down.clear()
         await harness.restart()
         assert outputs(harness) == [0, 1, 2]
+
+
+async def test_a_record_that_changes_tenant_while_it_waits_leaves_the_probe_to_another():
+    tenants, spy = dict.fromkeys(range(3), "old"), Spy(only({0}, OSError()))
+    async with Harness(one_step(spy, breaker=Breaker(1, reset_after=5, key=tenants.get))) as harness:
+        await send_all(harness, [0])
+        await send_all(harness, [1, 2])
+        tenants[1] = "new"
+        await harness.advance(11)
+        assert outputs(harness) == [1, 2]
