@@ -2,6 +2,8 @@
 PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
+# The tests start hundreds of Python processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench chaos simulate kafka-streams kafka-3.9
 

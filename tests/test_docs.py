@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and it names everything that is public."""
 
+import asyncio
 import inspect
 import re
 import sys
@@ -21,7 +22,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-async def test_the_code_of_a_page_runs(page, monkeypatch):
+def test_the_code_of_a_page_runs(page, monkeypatch):
     module = types.ModuleType(f"docs_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in blocks(page):
@@ -30,7 +31,7 @@ async def test_the_code_of_a_page_runs(page, monkeypatch):
         if isinstance(found, Topology) and found._graph.nodes:
             assert found._compile({}, {})[0].stages
         elif name.startswith("test_") and inspect.isawaitable(result := found()):
-            await result
+            asyncio.run(result)
 
 
 def anchors(page):

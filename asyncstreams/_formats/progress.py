@@ -116,7 +116,8 @@ def decode_summary(metadata: str) -> Summary | None:
     if not metadata.startswith(_PREFIX):
         return None
     try:
-        version, _, rest = metadata.removeprefix(_PREFIX).partition(":")
+        # confluent-kafka adds a NUL to the metadata that it commits, as when a script copies a group's offsets.
+        version, _, rest = metadata.removeprefix(_PREFIX).rstrip("\0").partition(":")
         check_version(int(version), VERSION, "The commit metadata")
         checksum, text = rest.split(":")
         body = base64.b64decode(text, validate=True)

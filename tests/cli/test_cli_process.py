@@ -149,7 +149,7 @@ def test_a_terminal_shows_progress_and_is_left_clean(shell):
             screen += more
     os.close(master)
     assert b"3 done" in screen
-    assert b"\x1b[Ksaw 4" in screen
+    assert b"\x1b[K\rsaw 4" in screen
     assert b"done" not in screen.rpartition(b"\x1b[K")[2]
     assert b"4 lines in" in screen.rpartition(b"\x1b[K")[2]
 

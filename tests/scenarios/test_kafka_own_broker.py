@@ -41,7 +41,8 @@ def test_a_transaction_spills_what_the_broker_will_not_take(make_rig):
         rig.release()
         rig.start(tally(rig))
         rig.check_exact()
-        assert sorted(call.id for call in rig.calls()) == stuck
+        # A new worker learns the broker's limit from a refused commit, and runs again what that held.
+        assert {call.id for call in rig.calls()} == set(stuck)
 
 
 def test_a_plain_commit_is_cut_to_what_the_broker_takes(make_rig, caplog):
