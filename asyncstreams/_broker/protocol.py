@@ -139,7 +139,8 @@ class Consumer(Protocol):
     async def commit(self, offsets: Mapping[Partition, Committed]) -> None:
         """Commits as this member of this generation, or raises `Fenced`; a rebalance then follows.
 
-        Once it has returned, raised or been cancelled, it is never sent again.
+        Once it has returned, raised or been cancelled, it is never sent again. One that gets no answer may yet
+        arrive, and raises `Unavailable`.
         """
 
     async def confirm(self) -> bool:
@@ -160,7 +161,10 @@ class Producer(Protocol):
         """
 
     async def commit(self, offsets: Mapping[Partition, Committed]) -> None:
-        """Adds the group's offsets, if any, to the open transaction or a new one, and commits it."""
+        """Adds the group's offsets, if any, to the open transaction or a new one, and commits it.
+
+        A request that gets no answer raises `Unavailable` and is not sent again, since it may yet arrive.
+        """
 
     async def close(self) -> None:
         """Drops whatever is unsent and leaves any transaction open. Returns promptly and never raises."""
@@ -212,8 +216,13 @@ class Broker(Protocol):
     async def end_offsets(self, partitions: Collection[Partition], *, committed: bool) -> dict[Partition, int]:
         """With `committed`, an open transaction holds the end back."""
 
-    async def committed(self, partitions: Collection[Partition]) -> dict[Partition, Committed]:
-        """The group's commits. A partition is left out only if it certainly has none."""
+    async def committed(
+        self, partitions: Collection[Partition], *, settled: bool = False
+    ) -> dict[Partition, Committed]:
+        """The group's commits. A partition is left out only if it certainly has none.
+
+        With `settled`, there is no answer while a transaction holds an offset of one of the partitions.
+        """
 
     async def group_members(self) -> int:
         """How many members the group has."""

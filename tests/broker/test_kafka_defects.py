@@ -12,6 +12,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.protocol.group import HeartbeatRequest
 
 from asyncstreams._broker.kafka import Clients, KafkaBroker
+from asyncstreams._broker.kafka.commits import FetchCommits
 from asyncstreams._broker.protocol import RECORD_OVERHEAD, Committed, Fenced, Partition, Refused, Unavailable
 from asyncstreams._errors import BrokerError
 from asyncstreams._settings import Settings
@@ -363,17 +364,16 @@ async def test_through_a_restart_offsets_never_vanish_and_clients_wait_quietly(n
 
 
 async def test_an_answer_from_a_loading_coordinator_is_not_taken_for_no_offsets(rig):
-    class Loading(Clients):
-        def admin(self, **config):
-            admin = super().admin(**config)
-            ask, answers = admin.list_consumer_group_offsets, [{}, {}]
-
-            async def list_offsets(*arguments):
-                return answers.pop() if answers else await ask(*arguments)
-
-            admin.list_consumer_group_offsets = list_offsets
-            return admin
-
-    (partition,) = await rig.topic()
+    (partition,), send = await rig.topic(), rig.broker._link.send
     await (await rig.alone(partition.topic)).consumer.commit({partition: Committed(3, "")})
-    assert await (await rig.connect(clients=Loading())).committed([partition]) == {partition: Committed(3, "")}
+    codes = [errors.GroupLoadInProgressError.errno, 0]
+
+    async def loading(node, request):
+        response = await send(node, request)
+        if isinstance(request, FetchCommits) and codes:
+            response.topics, response.error_code = [], codes.pop()
+        return response
+
+    rig.broker._link.send = loading
+    assert await rig.broker.committed([partition]) == {partition: Committed(3, "")}
+    assert not codes

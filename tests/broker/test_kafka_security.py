@@ -63,6 +63,7 @@ def node(module_kafka, pem):
         "listener.name.mutual.ssl.truststore.type": "PEM",
         "listener.name.mutual.ssl.truststore.location": pem("client.crt"),
         "listener.name.sasl.sasl.enabled.mechanisms": ",".join(MODULES).upper(),
+        "listener.name.sasl.oauthbearer.connections.max.reauth.ms": 600_000,
         "listener.name.clear.sasl.enabled.mechanisms": "PLAIN",
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users": "User:ANONYMOUS;User:root;User:CN=client",
@@ -110,6 +111,16 @@ async def use_everything(rig, partition):
     await worker.until(lambda: worker.values(partition) == ["a", "b"])
     await worker.consumer.commit({partition: Committed(1, "")})
     assert await rig.broker.group_members() == 1
+
+
+async def test_transactions_outlast_the_session_of_a_token(node, pem, unique):
+    settings = {"ssl_cafile": pem("server.crt"), "oauth_token": token(lifetime=3)}
+    async with connected(node.addresses["SASL"], unique, settings) as rig:
+        (partition,), producer = await rig.topic(), await rig.transactional()
+        await producer.send({partition: outgoing("a")})
+        await asyncio.sleep(3)  # The broker now closes each connection at its next request.
+        await producer.commit({})
+        await becomes(lambda: rig.broker.end_offsets([partition], committed=True), {partition: 2})
 
 
 TRUST = {"ssl_cafile": "server.crt"}

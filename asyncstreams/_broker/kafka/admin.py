@@ -14,6 +14,7 @@ from aiokafka.protocol.offset import OffsetRequest
 
 from asyncstreams._broker.kafka.calls import Backoff, call, end, spawn
 from asyncstreams._broker.kafka.clients import unwrap
+from asyncstreams._broker.kafka.commits import UNSETTLED, FetchCommits
 from asyncstreams._broker.kafka.faults import translate
 from asyncstreams._broker.kafka.link import Link, Warnings
 from asyncstreams._broker.protocol import Committed, Partition, Refused, TopicSpec, Unavailable
@@ -141,17 +142,22 @@ class Admin:
     async def end_offsets(self, partitions: Collection[Partition], *, committed: bool) -> dict[Partition, int]:
         return await self._persist(lambda: self._offsets(partitions, _LATEST, committed), "read end offsets")
 
-    async def committed(self, partitions: Collection[Partition]) -> dict[Partition, Committed]:
+    async def committed(
+        self, partitions: Collection[Partition], *, settled: bool = False
+    ) -> dict[Partition, Committed]:
         async def attempt() -> dict[Partition, Committed]:
-            asked = [TopicPartition(*partition) for partition in partitions]
-            try:
-                found = await self._made.list_consumer_group_offsets(self._group, await self._coordinator(), asked)
-            except errors.NoError:  # What aiokafka raises for any error of a single partition.
-                await self._leaders(partitions)
-                raise errors.StaleMetadata("the coordinator rejected a partition") from None
-            if any(tp not in found for tp in asked):  # aiokafka ignores the error that comes with an empty answer.
+            response = await self._link.send(await self._coordinator(), FetchCommits(self._group, partitions, settled))
+            _check(response.error_code, self._group)
+            found = {}
+            for topic, answers in response.topics:
+                for number, offset, *_, metadata, code in answers:
+                    if code == UNSETTLED:
+                        raise errors.KafkaError(f"a transaction that commits {topic}[{number}] has not ended")
+                    _check(code, topic)
+                    found[Partition(topic, number)] = Committed(offset, metadata or "")
+            if any(partition not in found for partition in partitions):
                 raise errors.GroupLoadInProgressError
-            return {Partition(*tp): Committed(at.offset, at.metadata or "") for tp, at in found.items() if at[0] >= 0}
+            return {partition: commit for partition, commit in found.items() if commit.offset >= 0}
 
         return await self._persist(attempt, f"read the offsets of group {self._group}") if partitions else {}
 

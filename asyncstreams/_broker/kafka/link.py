@@ -51,6 +51,10 @@ _CONNECTION_ARGUMENTS = (
 )
 
 
+class Unanswered(errors.NodeNotReadyError):  # type: ignore[misc]
+    """A request was sent and its connection was lost. It may yet reach the broker, after any later one."""
+
+
 class Warnings:
     """Logs each subject at most twice a minute, however many of a worker's clients run into it."""
 
@@ -110,7 +114,7 @@ class Link:
                 self._note_failure(node, error)
             self.client.force_metadata_update()
             # After any other error, aiokafka's producer either dies or keeps to a coordinator that has gone.
-            raise errors.NodeNotReadyError(f"lost the connection to node {node}") from None
+            raise Unanswered(f"lost the connection to node {node}") from None
 
     async def metadata(self, topics: Collection[str] | None, node: int | None = None) -> Any:
         """One node's current view of the topics, or of all for None. It creates nothing."""
@@ -143,7 +147,7 @@ class Link:
         async with self._connecting[node, group]:
             self._require_intact()
             connection = self.client._conns.get((node, group))
-            if connection is not None and connection.connected():
+            if connection is not None and connection.connected() and not connection.worn_out:
                 return connection
             self.disconnect(node, group)
             if node in self._failing:

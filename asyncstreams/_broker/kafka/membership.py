@@ -24,6 +24,7 @@ from aiokafka.protocol.types import Int32, Schema, String
 
 from asyncstreams._broker.kafka.calls import Backoff, end
 from asyncstreams._broker.kafka.fetching import Fetching
+from asyncstreams._broker.kafka.link import Unanswered
 from asyncstreams._broker.protocol import Partition, Share
 
 # Leads the member's data in both directions: the number of the join going up, a digest of its topics coming down.
@@ -180,7 +181,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             except _MOVED_ON:
                 break
             except errors.KafkaError as error:
-                if not error.retriable:
+                if not error.retriable or isinstance(error, Unanswered):
                     raise
             await backoff.wait()
         raise errors.CommitFailedError

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.protocol.transaction import EndTxnRequest, TxnOffsetCommitRequest
 from aiokafka.structs import OffsetAndMetadata
 
 from asyncstreams._broker.kafka.admin import Admin
 from asyncstreams._broker.kafka.calls import call, collect, end, spawn
 from asyncstreams._broker.kafka.clients import Clients, require_kept, unwrap
-from asyncstreams._broker.kafka.link import Link, Warnings
+from asyncstreams._broker.kafka.link import Link, Unanswered, Warnings
 from asyncstreams._broker.protocol import Committed, Outgoing, Partition, Refused, Unavailable
 
 T = TypeVar("T")
@@ -175,7 +176,13 @@ class KafkaProducer:
         return batch
 
     async def _send_request(self, node: int, request: Any, **options: Any) -> Any:
-        response = await self._link.send(node, request, **options)
+        try:
+            response = await self._link.send(node, request, **options)
+        except Unanswered as error:
+            # These do not say which transaction they are for. Only a new epoch keeps a late one from the next.
+            if isinstance(request, EndTxnRequest | TxnOffsetCommitRequest):
+                raise Unavailable(error.args[0]) from None
+            raise
         if isinstance(request, ProduceRequest):
             for topic, answers in response.topics:
                 self._invalid.update((topic, answer[0]) for answer in answers if answer[1] == _INVALID_RECORD)

@@ -180,11 +180,17 @@ class MemoryBroker:
             "end_offsets", lambda: {partition: self._cluster.end_offset(partition, committed) for partition in wanted}
         )
 
-    async def committed(self, partitions: Collection[Partition]) -> dict[Partition, Committed]:
+    async def committed(
+        self, partitions: Collection[Partition], *, settled: bool = False
+    ) -> dict[Partition, Committed]:
         wanted, offsets = sorted(partitions), self._group.offsets
-        return await self._link.request(
-            "committed", lambda: {partition: found for partition in wanted if (found := offsets.get(partition))}
-        )
+
+        def read() -> dict[Partition, Committed]:
+            if settled and any(map(offsets.is_pending, wanted)):
+                raise Unavailable("a transaction that holds some of the offsets has not ended")
+            return {partition: found for partition in wanted if (found := offsets.get(partition))}
+
+        return await self._link.request("committed", read)
 
     async def group_members(self) -> int:
         return await self._link.request("group_members", lambda: len(self._group.members))

@@ -24,6 +24,9 @@ class Offsets:
         written = self._stored.get(partition)
         return written.committed if written else None
 
+    def is_pending(self, partition: Partition) -> bool:
+        return any(partition in pending for pending in self._pending.values())
+
     def set(self, partition: Partition, committed: Committed) -> None:
         self._store(partition, _Written(next(self._order), committed))
 
