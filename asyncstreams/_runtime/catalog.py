@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from random import Random
 
 from asyncstreams._broker.protocol import Broker, Partition, TopicSpec
-from asyncstreams._errors import AsyncStreamsError, BrokerError
+from asyncstreams._errors import AsyncStreamsError, BrokerError, UsageError
 from asyncstreams._formats import manifest, names
 from asyncstreams._formats.manifest import Entry
 from asyncstreams._plan import Plan
@@ -18,6 +18,8 @@ log = logging.getLogger("asyncstreams")
 COMPACTED = {"cleanup.policy": "compact"}
 # Backfills carry old timestamps, so records here are removed after they are committed and never by age.
 KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+# A repartitioned record's timestamp is its event time, which a cluster's default of LogAppendTime would overwrite.
+_REPARTITIONED = KEPT | {"message.timestamp.type": "CreateTime"}
 _HEADROOM = 16_384  # For the headers that a dead letter or a parked record adds.
 
 
@@ -36,6 +38,11 @@ class Catalog:
 
     async def prepare(self, now: int) -> None:
         """Every check that needs no new topic comes before anything is created."""
+        if self._settings.isolation_level != "read_committed" and any(stage.feeds for stage in self.plan.stages):
+            raise UsageError(
+                "Records behind a key_by would count twice after a crash, since read_uncommitted also reads the app's "
+                "own aborted records. Leave isolation_level unset."
+            )
         existing = await self._broker.topics()
         layout = self._lay_out(existing)
         layout.check_sources()
@@ -124,7 +131,7 @@ class Catalog:
                 size = known[0] if known else self.sink_spec(layout, "").partitions
                 for topic in inputs:
                     if layout.feeds[topic].input.kind == "repartition":
-                        specs.append(TopicSpec(topic, counts.setdefault(topic, size), KEPT))
+                        specs.append(TopicSpec(topic, counts.setdefault(topic, size), _REPARTITIONED))
                 for name, topic in layout.shelves(stage, unit[0]).items():
                     roomy = await self._roomy(layout, inputs) if name == PARKED else {}
                     specs.append(TopicSpec(topic, size, COMPACTED | roomy))
@@ -181,8 +188,9 @@ async def read_manifest(broker: Broker, group: str, counts: Mapping[str, int]) -
 def _check_config(spec: TopicSpec, config: Mapping[str, str]) -> None:
     for setting, value in spec.config.items():
         if setting != "max.message.bytes" and config.get(setting, value) != value:
+            lost = "event time" if setting == "message.timestamp.type" else "records"
             raise BrokerError(
-                f"The internal topic {spec.name} has {setting}={config[setting]}, and would lose records. "
+                f"The internal topic {spec.name} has {setting}={config[setting]}, and would lose {lost}. "
                 f"Set it to {value}."
             )
 

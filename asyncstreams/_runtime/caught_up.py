@@ -30,7 +30,8 @@ async def catch_up(commons: Commons, ends: dict[Partition, int]) -> None:
 
 
 async def _reach(commons: Commons, ends: dict[Partition, int]) -> None:
-    while ends:
+    # A topic that a pattern had matched may be deleted meanwhile.
+    while ends := {at: end for at, end in ends.items() if at.topic in commons.catalog.layout.feeds}:
         commits = await commons.outage.outlast(lambda: commons.broker.committed(list(ends)))
         if all(partition in commits and _done(commits[partition], end) for partition, end in ends.items()):
             return

@@ -54,7 +54,13 @@ class Layout:
     def fingerprint(self) -> str:
         """What two workers must agree on to share tasks."""
         stages = [
-            (stage.joint, stage.transactional, stage.topics, [p.pattern for _, e in stage.entries for p in e.patterns])
+            (
+                stage.joint,
+                stage.transactional,
+                stage.parks,
+                stage.topics,
+                [pattern.pattern for _, entry in stage.entries for pattern in entry.patterns],
+            )
             for stage in self.plan.stages
         ]
         return f"{self._settings.guarantee} {zlib.crc32(repr(stages).encode()):08x}"

@@ -58,6 +58,11 @@ class Membership:
         begun = set()
         if commons.settings.offset_reset != "earliest":
             begun = {partition.topic for partition in await commons.broker.committed(partitions)}
+        # A topic that a pattern matches may have come while no worker ran, or just before this one.
+        sources = {layout.feeds[topic].input for topic in begun}
+        begun |= {
+            topic for topic, feed in layout.feeds.items() if feed.input in sources and topic not in feed.input.topics
+        }
         self._unstarted = {partition for partition in partitions if partition.topic not in begun}
         self.consumer = await commons.broker.consumer(self)
         self.plain = PlainCommitter(commons, self.consumer, self._plain_tasks)
@@ -68,7 +73,7 @@ class Membership:
         self.consumer.subscribe(list(self._commons.catalog.layout.feeds))
 
     def is_new(self, partition: Partition) -> bool:
-        """Whether the partition came after the app first read its topic, so that `offset_reset` does not apply."""
+        """Whether the partition came after the app first read its source, so that `offset_reset` does not apply."""
         return partition not in self._unstarted
 
     def tasks(self) -> list[Task]:
@@ -92,6 +97,7 @@ class Membership:
             if hasattr(self, "plain"):
                 stack.push_async_callback(self.consumer.close)
                 stack.push_async_callback(self.plain.close)
+            stack.push_async_callback(self._background.stop)  # The tenures close their files as they end.
             await self._background.stop()
 
     def describe(self) -> bytes:

@@ -40,8 +40,9 @@ class PlainCommitter:
         self._flushes: list[asyncio.Future[None]] = []
         self._to_send = asyncio.Event()
         self._to_repeat: set[Partition] = set()
-        self.broken = False
-        self._open_outbox()
+        self._closed = self.broken = False
+        self.outbox = self._new_outbox()
+        self._background.start(self._keep_sending())
 
     @property
     def settled(self) -> bool:
@@ -49,7 +50,7 @@ class PlainCommitter:
         return not (self.outbox.size or self.outbox.sending)
 
     def resume(self) -> None:
-        if self._committing is None:
+        if self._committing is None and not self._closed:
             self._committing = self._background.start(self._keep_committing())
 
     async def suspend(self) -> None:
@@ -75,10 +76,16 @@ class PlainCommitter:
 
     async def discard(self) -> None:
         """Drops every output that is not acknowledged. The tasks that made them must be closed."""
-        await self.close()
-        self._open_outbox()
+        self.outbox = self._new_outbox()  # Before any wait: a task that starts meanwhile keeps the one that it finds.
+        await self._halt()
+        if not self._closed:
+            self._background.start(self._keep_sending())
 
     async def close(self) -> None:
+        self._closed = True
+        await self._halt()
+
+    async def _halt(self) -> None:
         self._committing = None
         try:
             await self._background.stop()
@@ -86,10 +93,10 @@ class PlainCommitter:
             self.cadence.close()
             await self._drop_producer()
 
-    def _open_outbox(self) -> None:
-        self.outbox = Outbox(0, self._to_send.set, self._hold)
-        self.outbox.limit = self._commons.settings.buffer_bytes // 2
-        self._background.start(self._keep_sending())
+    def _new_outbox(self) -> Outbox:
+        outbox = Outbox(0, self._to_send.set, self._hold)
+        outbox.limit = self._commons.settings.buffer_bytes // 2
+        return outbox
 
     def _hold(self, on: bool) -> None:
         for task in self._tasks():

@@ -10,6 +10,7 @@ from asyncstreams._formats import Unreadable, names, progress
 from asyncstreams._formats.progress import Progress, Spill
 from asyncstreams._runtime.commons import Commons
 from asyncstreams._runtime.layout import Feed
+from asyncstreams._runtime.stranding import stranded
 from asyncstreams._runtime.task import Start
 from asyncstreams._settings import Settings
 
@@ -20,7 +21,8 @@ async def recover(
     commons: Commons, feeds: dict[Partition, Feed], is_new: Callable[[Partition], bool]
 ) -> tuple[list[Start], dict[Partition, Committed]]:
     broker, settings, partitions = commons.broker, commons.settings, list(feeds)
-    commits = await broker.committed(partitions)
+    # Fencing ends the last owner's transaction, but the group's coordinator may not have applied its offsets yet.
+    commits = await broker.committed(partitions, settled=feeds[partitions[0]].stage.transactional)
     firsts = await broker.start_offsets(partitions)
     ends = await broker.end_offsets(partitions, committed=settings.isolation_level == "read_committed")
     tops = await broker.end_offsets(partitions, committed=False)
@@ -39,6 +41,8 @@ async def recover(
             found = await _read(broker, settings.group, partition, commit, tops[partition], feed.stage.transactional)
             if found.offset < first:
                 skip_to(found, after_loss(settings, feed, partition, found.offset, first, end))
+        if found.parked and not (feed.stage.parks and partition == partitions[0]):
+            await _refuse_parked(broker, names.parked(settings.group, partition.topic), found.parked)
         starts.append(Start(partition, feed, found, end))
     return starts, commits
 
@@ -57,6 +61,12 @@ def after_loss(settings: Settings, feed: Feed, partition: Partition, offset: int
 def skip_to(found: Progress, offset: int) -> None:
     found.gaps = [(max(start, offset), end) for start, end in found.gaps if end > offset]
     found.position = max(found.position, offset)
+
+
+async def _refuse_parked(broker: Broker, queue: str, waiting: int) -> None:
+    """Another deploy has parked records since startup. One commit of this task would erase the only sign of them."""
+    if queue in await broker.topics():
+        raise stranded(waiting, queue)
 
 
 def _is_internal(feed: Feed) -> bool:

@@ -27,10 +27,14 @@ async def refuse_stranding(broker: Broker, queues: Mapping[str, Entry], counts: 
             continue
         partitions = [Partition(source, number) for number in range(counts[source])]
         if waiting := await (_parked if entry.shape == "parked" else _unread)(broker, partitions):
-            raise AsyncStreamsError(
-                f"At least {waiting} records wait in {topic}, and this topology would never read them. "
-                "Run the previous one until they are done, or start the app over with `asyncstreams reset`."
-            )
+            raise stranded(waiting, topic)
+
+
+def stranded(waiting: int, topic: str) -> AsyncStreamsError:
+    return AsyncStreamsError(
+        f"At least {waiting} records wait in {topic}, and this topology would never read them. "
+        "Run the previous one until they are done, or start the app over with `asyncstreams reset`."
+    )
 
 
 async def _parked(broker: Broker, partitions: list[Partition]) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from asyncstreams._broker.protocol import (
+    Committed,
     Consumer,
     Fenced,
     Fetched,
@@ -30,7 +31,7 @@ from asyncstreams._runtime.program import LAST, make_shelf
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.recovery import after_loss, recover
 from asyncstreams._runtime.restore import Restore, Restoring
-from asyncstreams._runtime.task import Task
+from asyncstreams._runtime.task import Start, Task
 from asyncstreams._runtime.transactional import TransactionalCommitter
 from asyncstreams._state.cache import State
 from asyncstreams._state.disk import Corrupt
@@ -141,6 +142,8 @@ class Tenure:
         producer = await self._fence(stack) if self.stage.transactional else None
         starts, stored = await recover(commons, self.feeds, seat.is_new)
         state = await self._restore(stack)
+        if state and not state.complete:
+            self._report_lost_offsets(starts, stored)
         self._ending = commons.loop.create_future()
         self.committer = TransactionalCommitter(commons, producer, stored) if producer else None
         through = self.committer or seat.plain
@@ -161,6 +164,16 @@ class Tenure:
         if commons.stopping.is_set():
             task.drain()
         task.hold("rebalance", not seat.stable.is_set())
+
+    def _report_lost_offsets(self, starts: list[Start], stored: dict[Partition, Committed]) -> None:
+        for partition, feed, progress, _ in starts:
+            if partition not in stored and not feed.replays:
+                log.warning(
+                    "%s has no committed offset, though its task has state. Going on from %d. Unless this input is "
+                    "new, the group's offsets have expired or were deleted, and records may count twice or not at all.",
+                    partition,
+                    progress.offset,
+                )
 
     async def _close(self, task: Task) -> None:
         self.end(Stale("it is no longer this worker's"))

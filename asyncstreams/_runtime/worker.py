@@ -259,14 +259,14 @@ class Worker:
     async def _close(self) -> None:
         commons = self.commons
         commons.stopping.set()
-        try:
-            await self.membership.close()
-        finally:  # A second signal may land here, and must leave nothing running in the host's loop.
-            runners = commons.slots.close()
-            self._background.cancel()
-        await self._background.stop()
-        for table in commons.global_tables.values():
-            await commons.offload(table.disk.remove)
+        async with AsyncExitStack() as stack:  # A second signal may land here, and must leave nothing open or running.
+            for table in commons.global_tables.values():
+                stack.push_async_callback(lambda disk: asyncio.shield(commons.offload(disk.remove)), table.disk)
+            stack.push_async_callback(self._background.stop)
+            try:
+                await self.membership.close()
+            finally:
+                runners = commons.slots.close()
         # Resources close next, so handlers get a moment to unwind first.
         for _ in range(10):
             await asyncio.sleep(0)

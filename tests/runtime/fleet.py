@@ -2,10 +2,12 @@
 
 import asyncio
 from collections import Counter
+from contextlib import nullcontext, suppress
 from random import Random
 
 import msgspec
 
+from asyncstreams import AsyncStreamsError
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition
@@ -85,6 +87,7 @@ class Fleet:
         self.inputs = []
         self._directory = directory
         self._members = []
+        self._failing = []
 
     def wall(self):
         return EPOCH + round(1000 * now())
@@ -94,6 +97,9 @@ class Fleet:
         state_dir = self._directory / str(len(self._members))
         self._members.append(member := Member(self, topology, {"state_dir": state_dir} | settings))
         return member
+
+    def expect_failure(self, member):
+        self._failing.append(member)
 
     def send(self, *keys, timestamp=EPOCH, topic="in"):
         """Sends a record for each key. Its value is its id, which counts up from 0."""
@@ -120,7 +126,8 @@ class Fleet:
         return History(self.inputs, calls, outputs)
 
     async def close(self):
-        """Raises what has stopped any worker."""
+        """Raises what has stopped any worker, unless that was expected."""
         for member in self._members:
             member.worker.patient = False
-            await member.stop()
+            with suppress(AsyncStreamsError) if member in self._failing else nullcontext():
+                await member.stop()
