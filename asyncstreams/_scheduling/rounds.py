@@ -12,6 +12,7 @@ from typing import NamedTuple
 FEW = 16  # The fewest calls that say anything.
 _TAIL = 0.05  # A round does not wait for this share of its calls, and counts them as no slower than the rest.
 _SIGNIFICANT = 2.2  # Standard errors.
+_SUSPECT = 1.3  # Enough where there was no failure before.
 _SLOW = 3  # Times the usual latency.
 
 
@@ -31,7 +32,7 @@ class Reading(NamedTuple):
         """Whether the difference is more than chance."""
         both = (self.failures + other.failures) / (self.samples + other.samples)
         error = math.sqrt(both * (1 - both) * (1 / self.samples + 1 / other.samples))
-        return other.failures / other.samples - self.failing > _SIGNIFICANT * error
+        return other.failures / other.samples - self.failing > (_SIGNIFICANT if self.failures else _SUSPECT) * error
 
 
 class Round:
