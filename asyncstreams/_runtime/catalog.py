@@ -54,6 +54,8 @@ class Catalog:
         wanted = self._entries(layout, counts, kept)
         self._abandoned = stranding.abandoned(kept, wanted)
         await stranding.refuse_stranding(self._broker, self._abandoned, existing)
+        for topic in sorted(stored.keys() & wanted.keys() - kept.keys()):
+            log.warning("%s was deleted, and what it held is gone. The app goes on from its offsets without it.", topic)
         self.entries = kept | wanted
         if self.entries:
             specs.append(TopicSpec(names.manifest(self._group), 1, COMPACTED))

@@ -39,8 +39,10 @@ class Membership:
         self.tenures: dict[Partition, Tenure] = {}
         self.terms: Terms | None = None
         self.stable = asyncio.Event()
+        self.took_charge = asyncio.Event()  # Set when workers of another deploy may just have had the tasks.
         self.unstable_since: float | None = commons.loop.time()
         self.rebalances = 0
+        self.unstarted: set[Partition] = set()  # `offset_reset` applies to these. Later ones are read from their start.
         self.restores = asyncio.Semaphore(4)
         self._commons = commons
         self._background = Background(commons.fail)
@@ -49,7 +51,6 @@ class Membership:
         self._by_partition: dict[Partition, Tenure] = {}
         self._generation = _NO_GENERATION
         self._started = commons.environment.wall()
-        self._unstarted: set[Partition] = set()
         self._recent: list[float] = []
 
     async def join(self) -> None:
@@ -63,7 +64,7 @@ class Membership:
         begun |= {
             topic for topic, feed in layout.feeds.items() if feed.input in sources and topic not in feed.input.topics
         }
-        self._unstarted = {partition for partition in partitions if partition.topic not in begun}
+        self.unstarted = {partition for partition in partitions if partition.topic not in begun}
         self.consumer = await commons.broker.consumer(self)
         self.plain = PlainCommitter(commons, self.consumer, self._plain_tasks)
         self.subscribe()
@@ -71,10 +72,6 @@ class Membership:
 
     def subscribe(self) -> None:
         self.consumer.subscribe(list(self._commons.catalog.layout.feeds))
-
-    def is_new(self, partition: Partition) -> bool:
-        """Whether the partition came after the app first read its source, so that `offset_reset` does not apply."""
-        return partition not in self._unstarted
 
     def tasks(self) -> list[Task]:
         return [tenure.task for tenure in self.tenures.values() if tenure.task]
@@ -139,6 +136,8 @@ class Membership:
             self._generation = _NO_GENERATION
             self.subscribe()
             return
+        if not terms.standby and (self.terms is None or self.terms.standby):
+            self.took_charge.set()
         self.terms = terms
         wanted = self._tasks_in(share)
         self._offered.check_partitions(self._offered.counts | terms.counts)

@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Callable
+from collections.abc import Container
 
 from asyncstreams._broker.protocol import Broker, Committed, Partition
 from asyncstreams._errors import BrokerError
@@ -18,7 +18,7 @@ log = logging.getLogger("asyncstreams")
 
 
 async def recover(
-    commons: Commons, feeds: dict[Partition, Feed], is_new: Callable[[Partition], bool]
+    commons: Commons, feeds: dict[Partition, Feed], unstarted: Container[Partition]
 ) -> tuple[list[Start], dict[Partition, Committed]]:
     broker, settings, partitions = commons.broker, commons.settings, list(feeds)
     # Fencing ends the last owner's transaction, but the group's coordinator may not have applied its offsets yet.
@@ -30,7 +30,7 @@ async def recover(
     for partition, feed in feeds.items():
         first, end, commit = firsts[partition], ends[partition], commits.get(partition)
         if commit is None:
-            whole = _is_whole(feed) or is_new(partition)
+            whole = _is_whole(feed) or partition not in unstarted
             found = Progress(first if whole else _reset(settings, partition, first, end, "has no committed offset"))
         elif commit.offset > tops[partition]:
             problem = f"ends at {tops[partition]}, before the committed offset {commit.offset}"

@@ -47,7 +47,7 @@ async def _unread(broker: Broker, partitions: list[Partition]) -> int:
     """Counts some of the records past the group's offsets, leaving out watermarks."""
     commits = await broker.committed(partitions)
     starts = await broker.start_offsets(partitions)
-    ends = await broker.end_offsets(partitions, committed=True)
+    ends = await broker.end_offsets(partitions, committed=False)  # The last commit's markers may be on their way.
     for partition in partitions:
         start = max(starts[partition], commits[partition].offset if partition in commits else 0)
         async with aclosing(broker.read(partition, start, ends[partition])) as batches:

@@ -54,8 +54,7 @@ class Seat(Protocol):
     restores: asyncio.Semaphore
     directory: Path
     tables_loaded: Callable[[], Awaitable[None]]
-
-    def is_new(self, partition: Partition) -> bool: ...
+    unstarted: set[Partition]
 
 
 class Tenure:
@@ -109,7 +108,7 @@ class Tenure:
             return
         reader = self._readers[fetched.partition]
         if fetched.out_of_range:
-            self.task.background.start(self._find_footing(reader))
+            self.task.background.start(self._find_footing(reader, fetched.position))
         else:
             self.task.receive(reader, fetched)
 
@@ -140,7 +139,7 @@ class Tenure:
         await stack.aclose()  # Whatever an attempt that the broker cut short has left.
         await seat.tables_loaded()
         producer = await self._fence(stack) if self.stage.transactional else None
-        starts, stored = await recover(commons, self.feeds, seat.is_new)
+        starts, stored = await recover(commons, self.feeds, seat.unstarted)
         state = await self._restore(stack)
         if state and not state.complete:
             self._report_lost_offsets(starts, stored)
@@ -234,13 +233,14 @@ class Tenure:
             raise Stale("another worker has run it meanwhile")
         task.hold("doubt", False)
 
-    async def _find_footing(self, reader: Reader) -> None:
+    async def _find_footing(self, reader: Reader, missing: int) -> None:
         commons, partition = self._commons, reader.partition
         broker, outlast = commons.broker, commons.outage.outlast
         first = (await outlast(lambda: broker.start_offsets([partition])))[partition]
         end = (await outlast(lambda: broker.end_offsets([partition], committed=False)))[partition]
-        if reader.position > end:
-            raise Stale(f"{partition} now ends at {end}, before its position {reader.position}")
+        if missing >= first:  # The log was shorter than that, even if it has grown since.
+            self._seat.unstarted.discard(partition)
+            raise Stale(f"{partition} was cut short or made again, and did not hold its position {missing}")
         if (position := reader.tracker.first_needed(reader.position)) < first:
             position = after_loss(commons.settings, reader.feed, partition, position, first, end)
         reader.seek(self._seat.consumer, position)

@@ -149,8 +149,9 @@ class Worker:
         self._background.start(self._keep_house())
 
     async def _confirm_deploy(self) -> None:
-        await self.membership.stable.wait()
-        if not (self.membership.terms and self.membership.terms.standby):
+        while True:
+            await self.membership.took_charge.wait()
+            self.membership.took_charge.clear()
             await self.commons.outage.outlast(self.commons.catalog.confirm_deploy)
 
     async def _open_tables(self) -> None:

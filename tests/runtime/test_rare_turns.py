@@ -8,7 +8,9 @@ import pytest
 from asyncstreams import AsyncStreamsError, Retry, Topology, UsageError
 from asyncstreams._broker.memory.producer import MemoryProducer
 from asyncstreams._broker.protocol import Partition
+from asyncstreams._cli.topics import internal_topics
 from asyncstreams._formats import progress
+from asyncstreams._runtime.layout import Layout
 from tests.runtime.apps import instant, passing, summing
 from tests.runtime.fleet import until
 from tests.support.checkers import NoLoss
@@ -69,6 +71,78 @@ async def test_a_worker_that_does_not_park_never_commits_over_parked_records(fle
         waiting.task.result()
     assert parked(fleet, 0)
     assert fleet.read() == []
+
+
+def rekeying(call):
+    topology = Topology("app")
+    topology.source("in", value=int).key_by(str, name="by", key=str).map(call, retry=Retry(None, delay=1)).sink("out")
+    return topology
+
+
+async def test_a_worker_that_has_stood_by_checks_for_stranded_records_again(fleet):
+    fleet.cluster.create_topic("in", 1)
+    first = fleet.start(rekeying(down))
+    await until(lambda: first.tasks)
+    await first.stop()
+    fleet.expect_failure(changed := fleet.start(passing(instant)))
+    await until(lambda: changed.tasks)
+    await asyncio.sleep(1)
+    restarted = fleet.start(rekeying(down))
+    await until(lambda: restarted.tasks)
+    fleet.send("k")
+    await until(lambda: fleet.offset() == 1)
+    await restarted.crash()
+
+    await until(changed.task.done)
+    assert "records wait in app.by.repartition" in str(changed.task.exception())
+
+
+async def test_records_whose_commit_has_no_markers_yet_count_as_stranded(fleet):
+    fleet.cluster.create_topic("in", 1)
+    old = fleet.start(rekeying(down))
+    await until(lambda: fleet.offset() == 0)
+    fleet.cluster.marker_delay = 20
+    fleet.send("k")
+    await until(lambda: old.network.seen["commit_transaction"] > 1)
+    await old.crash()
+
+    fleet.expect_failure(changed := fleet.start(passing(instant)))
+    with pytest.raises(AsyncStreamsError, match=r"records wait in app\.by\.repartition"):
+        await changed.started()
+
+
+@pytest.mark.parametrize("offset_reset", ["earliest", "latest"])
+async def test_a_topic_that_is_made_again_and_fills_at_once_is_read_from_its_start(fleet, offset_reset):
+    async def fill_first(request):
+        fleet.send("c", "d", "e")
+        return request.apply()
+
+    fleet.cluster.create_topic("in", 1)
+    worker = fleet.start(passing(instant, offset_reset=offset_reset))
+    await until(lambda: fleet.offset() == 0)
+    fleet.send("a", "b")
+    await until(lambda: fleet.offset() == 2)
+    worker.network.once("start_offsets", fill_first)
+    fleet.cluster.delete_topic("in")
+    fleet.cluster.create_topic("in", 1)
+    await until(lambda: fleet.offset() == 3)
+    assert sorted(fleet.read()) == [0, 1, 2, 3, 4]
+
+
+async def test_a_changelog_that_was_deleted_is_reported(fleet, caplog):
+    fleet.cluster.create_topic("in", 1)
+    first = fleet.start(summing(instant))
+    await first.started()
+    await first.stop()
+    fleet.cluster.delete_topic("app.sums.changelog")
+    await fleet.start(summing(instant)).started()
+    assert "app.sums.changelog was deleted" in caplog.text
+
+
+def test_reset_takes_the_replay_topics_even_if_it_is_not_told_of_the_dead_letters():
+    plan, settings = passing(instant)._compile({}, {})
+    layout = Layout(plan, settings, {"in": 1, "app.in.replay": 1})
+    assert list(internal_topics(layout, settings)) == ["app.in.replay"]
 
 
 async def test_a_key_by_is_refused_while_aborted_records_are_read(fleet):
