@@ -11,6 +11,7 @@ from types import ModuleType
 
 from asyncstreams._cli.exits import AppCodeError
 from asyncstreams._errors import UsageError
+from asyncstreams._graph.hints import signature
 from asyncstreams._graph.topology import Topology
 from asyncstreams._plan import Plan
 from asyncstreams._settings import CODE_ONLY, FIELDS, PREFIX, Settings, as_flag, nearest
@@ -119,7 +120,7 @@ def _call(factory: object, reference: str) -> object:
 
 def _takes_nothing(function: object) -> bool:
     try:
-        inspect.signature(function).bind()  # type: ignore[arg-type]
+        signature(function).bind()
     except (TypeError, ValueError):
         return False
     return True

@@ -2,14 +2,19 @@
 
 import collections.abc as abc
 import inspect
+import sys
 from functools import partial
 from types import SimpleNamespace, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from typing_extensions import Format, get_annotations
 
 from asyncstreams._context import Context
 from asyncstreams._operators.edges import UNKNOWN
 
 _AWAITED = {abc.Awaitable: 0, abc.Coroutine: 2}
+# From 3.14 annotations are evaluated when they are read, and one that names something missing would fail them all.
+_LENIENT: dict[str, Any] = {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
 
 
 def name_of(function: Any, otherwise: str) -> str:
@@ -17,6 +22,10 @@ def name_of(function: Any, otherwise: str) -> str:
         function = function.func
     name = getattr(function, "__name__", type(function).__name__)
     return otherwise if name == "<lambda>" else name
+
+
+def signature(function: Any) -> inspect.Signature:
+    return inspect.signature(function, **_LENIENT)
 
 
 def returned(function: Any) -> Any:
@@ -51,7 +60,7 @@ def union(kinds: list[Any]) -> Any:
 def emitted(function: Any) -> Any:
     """`Out`, where the function's second parameter is a `Context[Out]`."""
     try:
-        names = list(inspect.signature(function).parameters)
+        names = list(signature(function).parameters)
     except (TypeError, ValueError):
         return UNKNOWN
     hint = _hint(function, names[1]) if len(names) > 1 else UNKNOWN
@@ -70,8 +79,9 @@ def _hint(function: Any, name: str) -> Any:
         function = type(function).__call__
     function = inspect.unwrap(function)
     try:
-        holder = SimpleNamespace(__annotations__={name: function.__annotations__[name]})
-        nearby = inspect.getclosurevars(function).nonlocals if isinstance(holder.__annotations__[name], str) else {}
+        written = get_annotations(function, format=Format.FORWARDREF)[name]
+        holder = SimpleNamespace(__annotations__={name: written})
+        nearby = inspect.getclosurevars(function).nonlocals if isinstance(written, str) else {}
         hint = get_type_hints(holder, getattr(function, "__globals__", {}), dict(nearby), include_extras=True)[name]
     except Exception:
         return UNKNOWN
