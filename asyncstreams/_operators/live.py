@@ -43,7 +43,27 @@ class LiveRecord(Record[Any, Any]):
         return self._job.id(self._item.path).hex()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return super().__reduce__() if self._item.key is not None else (Record, (None, *self._rest()))
+        try:
+            key = None if self._item.key is None else self.key
+        except Exception as error:
+            return _WithBadKey, (f"The key cannot be decoded. {type(error).__name__}: {error}", *self._rest())
+        return Record, (key, *self._rest())
 
     def _shown_key(self) -> str:
         return repr(self._item.key)
+
+
+class _WithBadKey(Record[Any, Any]):
+    """A copy, as for a pool process. It holds a complaint for a key, and fails only a handler that reads it."""
+
+    __slots__ = ()
+
+    @property
+    def key(self) -> Any:
+        raise ValueError(super().key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WithBadKey, (super().key, *self._rest())
+
+    def _shown_key(self) -> str:
+        return "?"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncstreams._context import Context, KeyValue
 from asyncstreams._durations import Duration
@@ -53,6 +53,12 @@ class RemoteContext(Context[Any]):
                 held.set(self._values[store._name]) if self._written[store._name] else held.delete()
 
 
+class _Unread(NamedTuple):
+    """Stands for a value that could not be read, which fails only a handler that asks for it."""
+
+    why: str
+
+
 class _RemoteValue(KeyValue[Any]):
     def __init__(self, context: RemoteContext, name: str) -> None:
         self._context = context
@@ -60,6 +66,8 @@ class _RemoteValue(KeyValue[Any]):
 
     def get(self, default: Any = None) -> Any:
         value = self._context._values[self._name]
+        if isinstance(value, _Unread):
+            raise ValueError(value.why)
         return default if value is None else deepcopy(value)
 
     def set(self, value: Any) -> None:
@@ -72,7 +80,14 @@ class _RemoteValue(KeyValue[Any]):
 
 
 def snapshot(context: Context[Any], stores: Iterable[Store[Any]]) -> RemoteContext:
-    return RemoteContext(context.attempt, context.id, {store._name: context.state(store).get() for store in stores})
+    return RemoteContext(context.attempt, context.id, {store._name: _read(context.state(store)) for store in stores})
+
+
+def _read(held: KeyValue[Any]) -> Any:
+    try:
+        return held.get()
+    except Exception as error:
+        return _Unread(f"The state cannot be read. {type(error).__name__}: {error}")
 
 
 def run_remotely(function: Callable[..., Any], subject: object, context: RemoteContext) -> RemoteContext:

@@ -20,3 +20,7 @@ def add(record, ctx):
 def flush(timer, ctx):
     ctx.emit([timer.name, ctx.state(total).get()])
     ctx.state(total).delete()
+
+
+def look(record, ctx):
+    ctx.emit([record.key if record.value == 1 else ctx.state(total).get() if record.value == 2 else "neither"])

@@ -182,6 +182,15 @@ async def test_a_process_has_state_timers_and_the_usual_errors():
         assert (dead(harness), await harness.get(pooled_state.total, "k")) == ([4], None)
 
 
+async def test_a_key_or_state_that_cannot_be_read_fails_only_a_process_that_reads_it():
+    topology = one_step(pooled_state.look, kind="process", run_in="process", stores=[pooled_state.total], concurrency=1)
+    async with Harness(topology) as harness:
+        for value, key in [(0, b"\xff"), (0, None), (1, b"\xff"), (2, None)]:
+            await harness.send("in", value, key)
+        assert [record.value for record in harness.read("out", key=bytes)] == [["neither"]] * 2
+        assert dead(harness) == [1, 2]
+
+
 SCRIPT = """
 import asyncio, dataclasses, os, threading, time
 from asyncstreams import Topology
