@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
 
@@ -59,8 +58,7 @@ class Limit:
         if (loop := self._loop()) is not asyncio.get_running_loop():
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.take(amount, key), loop))
         elif (turn := self._limiter().take(amount, key)) is not None:
-            with scope.lend_slot() if scope else nullcontext():
-                await turn
+            await (scope.sit_out(turn) if scope else turn)
 
     def refund(self, amount: float, key: Hashable = None) -> None:
         """Gives back what was taken and not used."""

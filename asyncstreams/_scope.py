@@ -34,5 +34,9 @@ class Scope:
         """Frees the call's slot and stops its timeout clock for the length of the block."""
         return nullcontext()
 
+    async def sit_out(self, turn: asyncio.Future[None]) -> None:
+        """Waits for a limit, with the slot lent."""
+        await turn
+
 
 SCOPE: ContextVar[Scope | None] = ContextVar("asyncstreams.scope", default=None)

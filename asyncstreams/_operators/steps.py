@@ -60,7 +60,7 @@ class Map(Step):
 
     def apply(self, job: Job, item: Item) -> Operator | None:  # `Call.apply` in one frame, for the commonest step.
         result = self.function(item.value)
-        if type(result) is not self._plain_type and self.must_await(result):
+        if type(result) is not self.plain_type and self.must_await(result):
             return self.suspend(job, result)
         item.value = result
         return self.next

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from asyncstreams._formats.rows import EVENT, WALL
 from asyncstreams._runtime import express
+from asyncstreams._runtime.line import Sprint, line_after, run_plain
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
 from asyncstreams._scheduling.job import Item, Job
@@ -66,13 +67,18 @@ class Dispatcher:
     def _pump_in_order(self, reader: Reader, scope: Scope, context: Context, pristine: Context) -> bool:
         """For a task that does not follow event time. Says whether the inbox was emptied."""
         if express.applies(self._task, reader):
+            if not self._task.lanes.tails and (line := line_after(reader.source)):
+                if not line.is_async:
+                    run_plain(self._task, reader, line, context, pristine)
+                    if reader.inbox:
+                        self.schedule()
+                    return not reader.inbox
+                if not self._task.held and self._slots.busy < self._slots.limit:  # Else it claims its share of slots.
+                    if not self._task.ready:
+                        Sprint(self._task, reader, line).offer()
+                    return False
             if not reader.eager:
                 return self._top_up(reader)
-            if not self._task.lanes.tails and (line := express.line_after(reader.source)):
-                express.run_line(self._task, reader, line, scope, context, pristine)
-                if reader.inbox:
-                    self.schedule()
-                return not reader.inbox
         task, inbox, eager, slots = self._task, reader.inbox, reader.eager, self._slots
         state, admit, stopwatch = task.state, task.admit, slots.stopwatch
         job_for = reader.job_for if reader.is_ordinary else reader.open

@@ -1,141 +1,27 @@
-"""Shortcuts for the commonest stage: one with no state, no event time and no tracing.
+"""Shortcuts into and out of the first async step of a stage with no state, no event time and no tracing.
 
-Each does for an ordinary record exactly what the task and the operators would, in one frame, and where it can with
-the bookkeeping done once per batch.
-
-At anything out of the ordinary it makes the record's job, stands it at the
-operator concerned, and leaves the rest to the general path. `tests/api/test_express.py` holds the two paths equal.
+Each does for an ordinary record exactly what the task and the operators would, in one frame, and leaves any other
+to the general path. `tests/api/test_express.py` holds the two paths equal.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import Context
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from asyncstreams._broker.protocol import RECORD_OVERHEAD, Incoming
+from asyncstreams._broker.protocol import RECORD_OVERHEAD
 from asyncstreams._operators.destination import Destination, headers_size
-from asyncstreams._operators.edges import Sink, Source, passed_on
-from asyncstreams._operators.steps import Filter, ForEach, Map, Step
+from asyncstreams._operators.edges import Sink, passed_on
+from asyncstreams._operators.steps import Map
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._scheduling.job import Item, Job, Operator, size_of
-from asyncstreams._scope import Scope
 
 if TYPE_CHECKING:
     from asyncstreams._runtime.task import Task
 
 
-class Line(NamedTuple):
-    """Plain steps, one after another, and at most one sink that writes values as they come."""
-
-    steps: list[tuple[Step, Callable[[Any], Any], bool, bool]]  # With whether each maps, and whether it filters.
-    sink: Sink | None
-
-
 def applies(task: Task, reader: Reader) -> bool:
     return reader.is_ordinary and not (task.state or reader.source.timed or task.commons.tracer)
-
-
-def line_after(source: Source) -> Line | None:
-    steps: list[tuple[Step, Callable[[Any], Any], bool, bool]] = []
-    operator = source.next
-    while isinstance(operator, Map | Filter | ForEach) and not operator.waits:
-        steps.append((operator, operator.function, isinstance(operator, Map), isinstance(operator, Filter)))
-        operator = operator.next
-    return Line(steps, operator) if operator is None or (isinstance(operator, Sink) and operator.direct) else None
-
-
-def run_line(task: Task, reader: Reader, line: Line, scope: Scope, context: Context, pristine: Context) -> None:
-    """Takes records from source to outbox with no job of their own, until one needs one or the turn is over."""
-    inbox, source, slots, outbox, (steps, sink) = reader.inbox, reader.source, task.commons.slots, task.outbox, line
-    decode, stopwatch, slice_end = source.decode, slots.stopwatch, slots.slice_end
-    if sink and sink.direct:
-        destination, encode = sink.direct
-        placed, most, latest = destination.placed, destination.limit - RECORD_OVERHEAD, destination.latest
-        partitions, queues, room = destination.partitions, outbox.queues, outbox.limit - outbox.size
-    scope.job = shown = reader.job_for(inbox[0])  # Stands in for each record in turn, for logs and the status.
-    shown.lane = reader.lane
-    finished = written = weight = 0
-    operator: Operator
-    value: Any
-    stop: tuple[Operator, Any, BaseException | None, Any] | None = None
-    while inbox and not stop:
-        shown.record = record = inbox.popleft()
-        shown.key = key = record.key
-        value, operator = record.value, source
-        try:
-            if value is None or (key is None and source.expects_keys):
-                stop = (source, value, None, None)
-                break
-            value = decode(value)
-            for step, function, maps, filters in steps:
-                shown.operator = operator = step
-                result = function(value)
-                if type(result) is not step._plain_type and step.must_await(result):
-                    stop = (step, value, None, result)
-                    break
-                if filters and not result:
-                    step.done += 1
-                    break
-                step.done += 1
-                if maps:
-                    value = result
-            else:
-                if sink:
-                    operator, timestamp, headers = sink, record.timestamp, record.headers
-                    if value is None or not 0 <= timestamp <= latest:
-                        stop = (sink, value, None, None)
-                        break
-                    data = encode(value)
-                    size = len(data) + len(key) if key is not None else len(data)
-                    if headers:
-                        headers = passed_on(headers)
-                        size += headers_size(headers)
-                    if size > most:
-                        stop = (sink, value, None, None)
-                        break
-                    number = placed.get(key)
-                    if number is None:
-                        number = destination.place(shown, key)
-                    queues[partitions[number]].append((key, data, timestamp, headers or ()))
-                    written += 1
-                    weight += size + RECORD_OVERHEAD
-        except BaseException as error:
-            stop = (operator, value, error, None)
-        if not stop:
-            finished += 1
-            try:
-                if stopwatch() > slice_end or context != pristine or (weight and weight > room):
-                    break
-            except Exception:  # As in `changed`.
-                break
-    task.finished += finished
-    source.done += finished + bool(stop and stop[0] is not source)
-    if sink and written:
-        sink.done += written
-        task.weigh(weight)
-    if stop:
-        scope.job = _hand_over(task, reader, record, scope, *stop)
-
-
-def _hand_over(
-    task: Task,
-    reader: Reader,
-    record: Incoming,
-    scope: Scope,
-    operator: Operator,
-    value: Any,
-    error: BaseException | None,
-    call: Any,
-) -> Job:
-    scope.job = job = reader.job_for(record)
-    job.operator, job.item.value, job.call = operator, value, call
-    if error is None and call is None:
-        task.admit(job, True, reader.tracker.unfinished, record.offset)
-    else:
-        wait = operator if error is None else operator.recover(job, error)
-        task.take_up(job, wait, reader.tracker.unfinished, record.offset)
-    return job
 
 
 def admit_many(task: Task, reader: Reader, most: int) -> None:

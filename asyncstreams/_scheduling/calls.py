@@ -34,6 +34,11 @@ class Latencies:
         self.count = 0
         self.total = 0.0
 
+    def add(self, count: int, latency: float) -> None:
+        self.at_most = [n + count * (latency <= bound) for n, bound in zip(self.at_most, LATENCY_BOUNDS, strict=True)]
+        self.count += count
+        self.total += count * latency
+
     def fold(self) -> None:
         recent = self.recent
         recent.sort()
@@ -104,7 +109,7 @@ class Call(Operator):
         self.awaits = False  # Whether the function is known to return awaitables.
         self.latencies = Latencies()
         self.last_error: BaseException | None = None
-        self._plain_type: type | None = None
+        self.plain_type: type | None = None
 
     def call(self, job: Job, item: Item) -> Any:
         return self.function(item.value)
@@ -114,7 +119,7 @@ class Call(Operator):
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         result = self.call(job, item)
-        if type(result) is not self._plain_type and self.must_await(result):
+        if type(result) is not self.plain_type and self.must_await(result):
             return self.suspend(job, result)
         return self.deliver(job, item, result)
 
@@ -127,7 +132,7 @@ class Call(Operator):
         if isawaitable(result):
             self.waits = self.awaits = True  # From now on it is called only with a slot in hand.
             return True
-        self._plain_type = type(result)
+        self.plain_type = type(result)
         return False
 
     def abandon(self, job: Job) -> None:

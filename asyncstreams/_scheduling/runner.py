@@ -31,8 +31,8 @@ def changed(context: Context, pristine: Context) -> bool:
 
 class Runner(Scope):
     __slots__ = (
-        "_abandoned", "_borrowers", "_context", "_interrupted", "_pristine", "_remaining", "_slots",
-        "_tenant", "_wakeup", "deadline", "started", "step", "task",
+        "_abandoned", "_borrowers", "_interrupted", "_remaining", "_slots", "_tenant", "_wakeup",
+        "context", "deadline", "pristine", "started", "step", "task",
     )  # fmt: skip
 
     def __init__(self, slots: Slots) -> None:
@@ -46,11 +46,11 @@ class Runner(Scope):
         self._tenant: Hashable = None
         self._borrowers = 0  # How many of the call's coroutines are waiting for a limit.
         self._remaining = math.inf
-        self._context = slots.context.copy()
-        self._context.run(SCOPE.set, self)
-        self._pristine = self._context.copy()
+        self.context = slots.context.copy()
+        self.context.run(SCOPE.set, self)
+        self.pristine = self.context.copy()
         # Not `create_task`: an eager task factory would start it inside whichever handler caused the wake.
-        self.task = asyncio.Task(self._run(), loop=slots.loop, context=self._context, name="asyncstreams runner")
+        self.task = asyncio.Task(self._run(), loop=slots.loop, context=self.context, name="asyncstreams runner")
 
     @property
     def waiting_for_limit(self) -> bool:
@@ -69,6 +69,16 @@ class Runner(Scope):
         if not self._interrupted:
             self._interrupted = True
             self.task.cancel()
+
+    async def sit_out(self, turn: asyncio.Future[None]) -> None:
+        if self.step is None:  # A call that began in a sprint has a slot to lend only once it has suspended.
+            try:
+                await asyncio.sleep(0)
+            except BaseException:
+                turn.cancel()
+                raise
+        with self.lend_slot():
+            await turn
 
     @contextmanager
     def lend_slot(self) -> Iterator[None]:
@@ -131,7 +141,7 @@ class Runner(Scope):
         """
         slots = self._slots
         turns, take, stopwatch, now = slots.turns, slots.take, slots.stopwatch, slots.loop.time
-        context, pristine, cancelling = self._context, self._pristine, self.task.cancelling
+        context, pristine, cancelling = self.context, self.pristine, self.task.cancelling
         slots.waking -= 1
         try:
             while turns and slots.busy <= slots.limit:
@@ -157,7 +167,7 @@ class Runner(Scope):
                         if deadline < slots.next_check:
                             slots.watch(deadline)
                     try:
-                        if step.declared_async:
+                        if step.declared_async and job.call is None:
                             result = await (step.function(item.value) if step.maps else step.call(job, item))
                         else:
                             result, job.call = job.call or step.call(job, item), None

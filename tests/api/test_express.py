@@ -15,6 +15,17 @@ async def later(value):
     return value
 
 
+async def mostly_at_once(number):
+    if number % 13 == 0:
+        async with asyncio.timeout(0.5 if number % 2 else 2):
+            await asyncio.sleep(1)
+    return number + 1 // (number % 17)
+
+
+async def is_odd(number):
+    return number % 2
+
+
 def steps(failed):
     def fails_once(number):
         if number % 7 == 0 and number not in failed:
@@ -25,6 +36,9 @@ def steps(failed):
     return [
         lambda stream: stream.map(lambda number: number + 1),
         lambda stream: stream.map(later),
+        lambda stream: stream.map(mostly_at_once),
+        lambda stream: stream.map(mostly_at_once, timeout=0.7),
+        lambda stream: stream.filter(is_odd),
         lambda stream: stream.filter(lambda number: number % 5),
         lambda stream: stream.for_each(lambda number: 1 / (number % 11)),
         lambda stream: stream.map(fails_once, retry=Retry(2, jitter=0)),
@@ -63,7 +77,7 @@ async def outcome(seed):
         )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 async def test_both_paths_agree(seed, monkeypatch):
     fast = await outcome(seed)
     monkeypatch.setattr(express, "applies", lambda task, reader: False)
