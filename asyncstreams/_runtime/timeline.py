@@ -192,12 +192,13 @@ class Timeline:
         self._seen = max(self._seen, reader.head_time)
 
     def _choose_recovered(self, readers: list[Reader]) -> Reader | None:
-        """Records that were unfinished go first, in the order of the times that they had."""
+        """Records that were unfinished go first, in the order of the times and stamps that they had.
+
+        Their own timestamps do not tell that order, since the records that held them back may have finished.
+        """
         if not all(reader.head or (reader.inbox and self._look(reader)) for reader in readers):
             return None
-        return min(
-            readers, key=lambda each: (each.tracker.recovered.stamps.get(each.next_offset, (DAWN,))[0], each.head_time)
-        )
+        return min(readers, key=lambda each: each.tracker.recovered.stamps.get(each.next_offset, (DAWN, DAWN)))
 
     def _with_upstream(self, best: Reader | None) -> Reader | None:
         """Checks who is idle before news is believed, and keeps a source in step with a repartition that lags."""

@@ -32,6 +32,22 @@ async def test_a_table_follows_updates_and_tombstones(kind, rekeyed):
             await harness.restart(crash=True)
 
 
+async def test_a_crash_does_not_move_an_update_ahead_of_a_record_that_went_first():
+    async def slowly(order):
+        await asyncio.sleep(10)
+        return order
+
+    topology = Topology("t")
+    topology.source("orders", value=str).map(slowly).left_join(topology.table("names", value=str)).sink("out")
+    async with Harness(topology, partitions=1) as harness:
+        await send(harness, "orders", ("a", 5, "order"), wait=False)
+        await send(harness, "names", ("b", 9, "holds the next back"), ("a", 1, "Ada"), wait=False)
+        await harness.advance(2)
+        await harness.restart(crash=True)
+        await harness.advance(30)
+        assert values(harness, "out") == [["order", None]]
+
+
 @both_tables
 async def test_a_table_can_be_larger_than_its_cache(kind):
     topology, names = enriching(kind, cache_bytes=8000)

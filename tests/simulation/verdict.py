@@ -168,6 +168,7 @@ def all_in_place(processes, workers):
         process.worker.started.is_set()
         and process.worker.membership.stable.is_set()
         and not (process.worker.commons.stopping.is_set() or process.dead or process.broker._link.frozen)
+        and not any(process.worker.commons.leftovers.values())
         and all(tenure.task and not tenure.task.ticks for tenure in tenures(process))
         for process in processes
     )
@@ -181,7 +182,6 @@ def check_at_rest(processes):
             "records": commons.buffer.records,
             "bytes": commons.buffer.size,
             "slots": commons.slots.busy + commons.slots.lent,
-            "leftover calls": sum(map(len, commons.leftovers.values())),
             "lanes": sum(len(task.lanes.tails) for task in tasks),
             "holds": sum(len(task.holds) for task in tasks),
         }
