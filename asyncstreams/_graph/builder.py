@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -75,6 +76,8 @@ class Place(NamedTuple):
         name = stored_name(options["name"], "A step's name") if exact else hints.name_of(function, kind)
         policy = Policy.of(name, options)
         check_pool(name, function, policy)
+        if kind in ("for_each", "filter", "process"):
+            refuse_generator(name, function)
         node = self.graph.add(kind, name, build, exact=exact)
         node.policy, node.function, node.waits = policy, function, is_async(function) or bool(policy.run_in)
         return self.then(node, value)
@@ -100,6 +103,13 @@ def check_pool(name: str, function: Any, policy: Policy) -> None:
             raise UsageError(
                 f"Step {name} has run_in='process', so its function must be defined at the top of a module: {error}"
             ) from None
+
+
+def refuse_generator(name: str, function: Any) -> None:
+    """Nothing would iterate it, so each record would finish with none of its code run."""
+    candidates = (function, type(function).__call__)
+    if any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in candidates):
+        raise UsageError(f"The function of step {name} yields. Use flat_map for that, or ctx.emit in process.")
 
 
 def require_plain(function: Any, what: str) -> None:

@@ -13,7 +13,7 @@ from asyncstreams._context import Context
 from asyncstreams._durations import Duration, seconds
 from asyncstreams._errors import UsageError
 from asyncstreams._graph import hints, joins, tables
-from asyncstreams._graph.builder import Place, Rekeying, check_pool, first_known, require_plain
+from asyncstreams._graph.builder import Place, Rekeying, check_pool, first_known, refuse_generator, require_plain
 from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream
 from asyncstreams._operators import steps
 from asyncstreams._operators.batches import MapBatch
@@ -131,6 +131,7 @@ class Stream(Generic[K, V]):
             place.graph.store(node, Stored(store._name, "store", expires=store._ttl is not None), store)
         if on_timer:
             check_pool(node.name, on_timer, node.policy)
+            refuse_generator(node.name, on_timer)
             place.graph.store(node, Stored(node.name, "timers"), node)
         node.timed = bool(on_timer) or any(store._ttl for store in kept)
         return Stream(place)

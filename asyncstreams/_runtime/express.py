@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 
 def applies(task: Task, reader: Reader) -> bool:
-    return reader.is_ordinary and not (task.state or reader.source.timed or task.commons.tracer)
+    special = task.state or reader.source.timed or task.commons.tracer or task.program.keeps_order
+    return reader.is_ordinary and not special
 
 
 def admit_many(task: Task, reader: Reader, most: int) -> None:

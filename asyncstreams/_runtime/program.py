@@ -7,6 +7,7 @@ from asyncstreams._operators.edges import Source
 from asyncstreams._operators.site import Host, Site
 from asyncstreams._operators.steps import Fan
 from asyncstreams._plan import Input, Node, Stage
+from asyncstreams._scheduling.calls import Call
 from asyncstreams._scheduling.job import Operator
 from asyncstreams._state.keyed import Shelf
 
@@ -34,11 +35,17 @@ class Program:
                 self.operators[node] = node.build(self._site(node))
         for node, operator in self.operators.items():
             operator.connect([self._target(node, port) for port in node.ports])
-        # A record that waits at a plain step must hold up its partition, if its order is to survive a key_by.
-        self.keeps_order = bool(stage.feeds) and not any(node.waits for node in stage.nodes)
+        steps = [*self.operators.values(), *(shelf.on_due for shelf in self.shelves.values())]
+        self._calls = [step for step in steps if isinstance(step, Call)]
+        self._rekeys_plainly = bool(stage.feeds) and not any(node.waits for node in stage.nodes)
         self.has_timers = any(shelf.on_due for shelf in self.shelves.values()) or any(
             stored.expires for stored in stage.stores.values()
         )
+
+    @property
+    def keeps_order(self) -> bool:
+        """A record that waits among plain steps must hold up its partition, if its order is to survive a key_by."""
+        return self._rekeys_plainly and not any(call.awaits for call in self._calls)
 
     def source(self, node: Node, entry: Input, topic: str) -> Source:
         if topic not in self.sources:

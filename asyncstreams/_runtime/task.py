@@ -26,7 +26,6 @@ from asyncstreams._runtime.parking import Parking
 from asyncstreams._runtime.placement import Placement
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
-from asyncstreams._scheduling.calls import Call
 from asyncstreams._scheduling.job import SUSPENDED, Job, Operator, advance, size_of
 from asyncstreams._scheduling.lanes import Lanes
 from asyncstreams._state.cache import State
@@ -143,8 +142,6 @@ class Task:
         if wait is None:
             self._apply(job)
             return False
-        if self.program.keeps_order and not (isinstance(wait, Call) and wait.awaits):
-            self.blocker = job
         return self._enlist(job, job, wait, book, entry)
 
     def occupy(self, records: int, size: int) -> None:
@@ -282,6 +279,8 @@ class Task:
         book[entry] = job
         self.occupy(1, job.size)
         self.lanes.join(job)
+        if self.stage.feeds and job.record is not None and self.program.keeps_order:
+            self.blocker = job
         if wait is not SUSPENDED:
             self._slots.offer(self.ready, head)
         return True

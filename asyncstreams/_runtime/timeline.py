@@ -174,7 +174,7 @@ class Timeline:
         except Pending as pending:
             self._task.dispatcher.wait_for(pending.wait())
             return False
-        except Exception:  # It is decoded again in its lane, where the error policy applies.
+        except BaseException:  # It is decoded again in its lane, where the error policy applies.
             reader.head, reader.head_time = job, DAWN
         else:
             reader.head, reader.head_time = job, item.timestamp

@@ -164,6 +164,11 @@ class Gate:
         self._invite()
         return excused
 
+    def withdraw(self, job: Job) -> None:
+        """Passes on the invitation of a job that has failed on its way in."""
+        self._invited.pop(job, None)
+        self._invite()
+
     def purge(self) -> None:
         """Forgets jobs that will never come back."""
         self.waiting = deque(job for job in self.waiting if not job.dead)

@@ -173,9 +173,9 @@ class Runner(Scope):
                             result, job.call = job.call or step.call(job, item), None
                             if step.must_await(result):
                                 result = await result
-                    except GeneratorExit:
-                        raise
                     except BaseException as raised:
+                        if isinstance(raised, GeneratorExit) and asyncio.current_task(slots.loop) is not self.task:
+                            raise  # This coroutine is being collected.
                         error = raised
                     self.step, self.deadline = None, math.inf
                     recent = step.latencies.recent
@@ -216,7 +216,9 @@ class Runner(Scope):
         try:
             self._tenant = step.tenant(job.item)
             return step if step.gate is None or step.gate.enter(job, self._tenant) else SUSPENDED
-        except Exception as error:
+        except BaseException as error:
+            if step.gate is not None:
+                step.gate.withdraw(job)
             return step.recover(job, error)
 
     def _end_call(self, job: Job, step: Call, error: BaseException | None) -> BaseException | None:
@@ -228,11 +230,15 @@ class Runner(Scope):
         if step.gate is None:
             return error
         outcome = Outcome.UNKNOWN if self._abandoned else outcome_of(error and unwrap(error))
-        if step.gate.leave(job, self._tenant, outcome) and outcome is Outcome.FAILURE:
+        if step.gate.leave(job, self._tenant, outcome) and outcome is Outcome.FAILURE and _is_ordinary(error):
             excused = Excused()
             excused.__cause__ = error
             return excused
         return error
+
+
+def _is_ordinary(error: BaseException | None) -> bool:
+    return error is not None and isinstance(unwrap(error), Exception)
 
 
 def _instead(error: Exception, original: BaseException | None) -> Exception:
