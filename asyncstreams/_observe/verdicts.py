@@ -270,6 +270,11 @@ def _partitions(found: Findings) -> Verdict | None:
 
 
 def _nothing(found: Findings) -> Verdict:
+    if not found.rate and (parked := sum(task.parked for task in found.tasks)):
+        error = next((step.last_error for step in found.steps.values() if step.last_error), None)
+        cause = f" (last error {error})" if error else ""
+        summary = f"Nothing finishes, with {counted(parked, 'record')} parked{cause}."
+        return Verdict("stuck_key", summary, "Fix the cause. Parked records go on by themselves at their next retry.")
     if not found.backlog:
         return Verdict("none", "Nothing limits this worker: it is caught up.")
     return Verdict("none", f"Nothing limits this worker: it keeps up, with {counted(found.backlog, 'record')} in hand.")

@@ -8,7 +8,8 @@ A key's unfinished offsets always come before its queue. So after a takeover the
 of them are back in their lanes, nothing is parked from a lane or loaded into one.
 
 Each stored record falls due, on a clock that never fires, at the earliest event time that it holds back. The least
-of those is the floor under the task's watermark.
+of those is the floor under the task's watermark. A queue's own row holds the wall time before which it is left alone,
+so that a record which is dropped during a long wait for its retry is not called early.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from asyncstreams._state.keyed import KeyState
 if TYPE_CHECKING:
     from asyncstreams._runtime.task import Task
 
+_FIRST = (0, b"")
 _PAGE = 500
 _TURN = 1.0  # How long a record that is still stuck keeps its room while other keys wait.
 
@@ -43,7 +45,7 @@ class Parking:
         self._queue_slot = self._shelf.prefix
         self._saved_floor = DAWN if self.count else NEVER
         self._unsaved_floors = [NEVER, NEVER]  # Of the sealed commit, and of the open one.
-        self._cursor = b""
+        self._cursor = _FIRST
         self._loaded_size = 0
         self._search_at = 0  # After a search that freed little, the next waits for `task.finished` to reach this.
         self._signal = asyncio.Event()
@@ -138,7 +140,7 @@ class Parking:
 
     def _park(self, lane: list[Job], first: int) -> None:
         head, leaving = lane[0], lane[first:]
-        self._drop(lane, first)
+        rests_until = self._drop(lane, first)
         if head.state is None or head.key is None:
             return
         records = [job for job in leaving if job.record is not None]
@@ -148,16 +150,19 @@ class Parking:
         for job in reversed(records):  # They came before whatever is in the queue.
             queue.head -= 1
             self._store(job, queue, queue.head, floor)
-        self._put_queue(head, queue)
+        self._put_queue(head, queue, rests_until)
 
-    def _drop(self, lane: list[Job], first: int) -> None:
-        """Takes jobs off the end of a lane as if they had never been admitted."""
+    def _drop(self, lane: list[Job], first: int) -> int:
+        """Takes jobs off the end of a lane as if they had never been admitted. Returns when a long wait ends, or 0."""
         self._task.lanes.cut(lane[0].lane, lane[first - 1] if first else None)
         for job in lane[first:]:
             if job.undo and job.state is not None:
                 job.state.roll_back(job.undo, 0)
             job.dropped, job.behind = True, None
             self._task.release(job)
+        commons = self._task.commons
+        wait = 0 if first else commons.slots.forget(lane[0])
+        return min(NEVER, commons.environment.wall() + round(wait * 1000)) if wait > _TURN else 0
 
     def _reader_of(self, job: Job) -> Reader:
         wanted = (job.partition.topic, job.letter is not None)
@@ -188,9 +193,11 @@ class Parking:
         queue.size += _size(job)
         self.count += 1
 
-    def _put_queue(self, job: Job, queue: ParkedQueue) -> None:
+    def _put_queue(self, job: Job, queue: ParkedQueue, rests_until: int = 0) -> None:
         if job.state is not None and job.key is not None:
-            row = (rows.pack(queue), PARKED_KEY, 0) if queue.head < queue.tail else None
+            if old := job.state.rows.get(self._queue_slot):
+                rests_until = max(rests_until, old[2])
+            row = (rows.pack(queue), PARKED_KEY, rests_until) if queue.head < queue.tail else None
             job.state.put(self._shelf, self._queue_slot, row)
             self._state.commit(job.key, job.state, [(self._shelf, self._queue_slot, None)])
             if self._state.unsaved > self._state.budget >> 1:
@@ -217,10 +224,8 @@ class Parking:
         await self._read_floor()
         self.wake()
         while True:
-            blocked = self.recovering or not (self._room() and task.starting)
-            waiting = blocked and self.count > len(self.loaded)
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._turn if waiting else None):
+                async with asyncio.timeout(self._turn if self.count > len(self.loaded) else None):
                     await self._signal.wait()
             self._signal.clear()
             if self.count > len(self.loaded) and task.starting and not self.recovering:
@@ -240,7 +245,9 @@ class Parking:
         for lane in self._lanes(loaded=True):
             if now >= lane[0].since + _TURN and (first := _must_stay(lane[0])) < len(lane):
                 self._loaded_size -= sum(_size(job) for job in lane[first:] if job.book is self.loaded)
-                self._drop(lane, first)
+                if (rests_until := self._drop(lane, first)) and (queue := self._queue_of(lane[0].key or b"")):
+                    self._put_queue(lane[0], queue, rests_until)
+                    self._task.touch()
         self._task.commons.purge_gates()
 
     async def _load_round(self) -> None:
@@ -248,12 +255,16 @@ class Parking:
         state, start, wrapped = self._state, self._cursor, False
         while room := self._room():
             most = min(room, 200)
-            keys = [key for _, key in await state.offload(state.disk.dues, PARKED_KEY, (0, self._cursor), most)]
-            left_out = await self._load([key for key in keys if key not in self._task.lanes.tails])
-            self._cursor = left_out or (keys[-1] + b"\0" if len(keys) == most else b"")
-            if not self._cursor and not wrapped and start:
+            found = await state.offload(state.disk.dues, PARKED_KEY, self._cursor, most)
+            now = self._task.commons.environment.wall()
+            dues = {key: due for due, key in found if due <= now}
+            if (left_out := await self._load([key for key in dues if key not in self._task.lanes.tails])) is not None:
+                self._cursor = (dues[left_out], left_out)
+            else:
+                self._cursor = (found[-1][0], found[-1][1] + b"\0") if len(dues) == most else _FIRST
+            if self._cursor == _FIRST and not wrapped and start != _FIRST:
                 wrapped = True
-            elif not self._cursor or (wrapped and self._cursor > start):
+            elif self._cursor == _FIRST or (wrapped and self._cursor > start):
                 return
 
     async def _load(self, keys: list[bytes]) -> bytes | None:
@@ -276,10 +287,11 @@ class Parking:
     def _pages(self, keys: list[bytes]) -> tuple[dict[bytes, range], bytes | None]:
         pages: dict[bytes, range] = {}
         share, size = self._task.commons.buffer.share_size, float(self._loaded_size)
+        now = self._task.commons.environment.wall()
         for key in keys:
             if pages and size >= share / 2:
                 return pages, key
-            if queue := self._queue_of(key):
+            if (queue := self._queue_of(key)) and self._state.keys[key].rows[self._queue_slot][2] <= now:
                 length = queue.tail - queue.head
                 by_size = share * length // (4 * len(keys) * max(1, queue.size))
                 count = max(1, min(length, _PAGE, self._room() // (2 * len(keys)), by_size))

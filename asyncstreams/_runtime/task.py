@@ -268,6 +268,7 @@ class Task:
         self.buffer.size -= self.held_size
         for job in self.jobs():
             job.behind = None  # A long chain would be freed recursively.
+            self._slots.forget(job)  # Its retry may be hours away, and would keep this task's state in memory.
             if job.call is not None:
                 getattr(job.call, "close", tuple)()
         if self.timeline:

@@ -48,6 +48,7 @@ class Slots:
         self.next_check = math.inf
         self.closed = False
         self._resumed: deque[Job] = deque()
+        self._resting: dict[Job, tuple[float, asyncio.TimerHandle]] = {}
         self._renewing = False
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -77,7 +78,18 @@ class Slots:
         self.wake()
 
     def later(self, job: Job, delay: float) -> None:
-        self.loop.call_later(delay, self.resume, job)
+        self._resting[job] = self.loop.time() + delay, self.loop.call_later(delay, self._rested, job)
+
+    def forget(self, job: Job) -> float:
+        """Lets go of a job that `later` may hold, and says how long it still had to wait."""
+        if (rest := self._resting.pop(job, None)) is None:
+            return 0
+        rest[1].cancel()
+        return rest[0] - self.loop.time()
+
+    def _rested(self, job: Job) -> None:
+        del self._resting[job]
+        self.resume(job)
 
     def wake(self) -> None:
         if self.waking or not self.turns or self.closed:

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from asyncstreams import Limit, Retry, Topology
+from asyncstreams import Limit, Retry, RetryAfter, Topology
 from asyncstreams._runtime.parking import Parking
 from asyncstreams.testing import Harness
-from tests.flow.rig import Spy, one_step, outputs, send_all
+from tests.flow.rig import Spy, first, one_step, outputs, send_all
 
 PARK = {"overflow": "park"}
 
@@ -100,3 +100,16 @@ async def test_large_stuck_records_all_make_way_and_come_back_within_the_buffers
         await harness.advance(30)
         assert outputs(harness) == [10_000] * 60
         assert max(held) <= 8
+
+
+async def test_a_parked_record_waits_out_its_retry_after():
+    spy = Spy(first(2, RetryAfter(100)))
+    async with Harness(one_step(spy, source=PARK, settings={"buffer_records": 4})) as harness:
+        await send_all(harness, range(20))
+        await harness.advance(50)
+        assert sorted(spy.values) == list(range(20))
+        assert harness.status().verdict.kind == "stuck_key"
+        await harness.advance(100)
+        assert sorted(spy.values) == sorted([*range(20)] * 2)
+        await harness.advance(100)
+        assert sorted(outputs(harness)) == list(range(20))
