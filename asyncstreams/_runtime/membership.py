@@ -73,6 +73,15 @@ class Membership:
     def subscribe(self) -> None:
         self.consumer.subscribe(list(self._commons.catalog.layout.feeds))
 
+    @property
+    def overlooked(self) -> bool:
+        """Whether the leader knew of fewer source partitions than there are, so that some have no owner."""
+        layout, terms = self._commons.catalog.layout, self.terms
+        if terms is None or terms.standby or not self.stable.is_set():
+            return False
+        sources = (topic for topic in layout.inputs if layout.feeds[topic].input.kind != "repartition")
+        return any(terms.counts.get(topic, 0) < layout.counts[topic] for topic in sources)
+
     def tasks(self) -> list[Task]:
         return [tenure.task for tenure in self.tenures.values() if tenure.task]
 

@@ -65,7 +65,7 @@ class Worker:
         """Follows new topics and partitions."""
         commons = self.commons
         async with self._refreshing:
-            if await commons.outage.outlast(commons.catalog.refresh):
+            if await commons.outage.outlast(commons.catalog.refresh) or self.membership.overlooked:
                 self.membership.subscribe()
             commons.follow_growth()
             self._follow_tables()

@@ -129,6 +129,19 @@ async def test_a_topic_that_is_made_again_and_fills_at_once_is_read_from_its_sta
     assert sorted(fleet.read()) == [0, 1, 2, 3, 4]
 
 
+async def test_a_source_that_the_leader_did_not_see_is_asked_for_again(fleet):
+    fleet.cluster.create_topic("in", 1)
+    worker = fleet.start(passing(instant))
+    await until(lambda: worker.tasks)
+    fleet.cluster.delete_topic("in")
+    fleet.cluster.rebalance("app")
+    await until(lambda: not worker.tasks, within=5)
+    fleet.cluster.create_topic("in", 1)
+    fleet.send("k")
+    await fleet.drained()
+    assert fleet.read() == [0]
+
+
 async def test_a_changelog_that_was_deleted_is_reported(fleet, caplog):
     fleet.cluster.create_topic("in", 1)
     first = fleet.start(summing(instant))
