@@ -21,6 +21,9 @@ from asyncstreams._scope import SCOPE, Scope
 if TYPE_CHECKING:
     from asyncstreams._scheduling.slots import Slots
 
+# Each runner may begin one job after the slice has ended, so that calls which end in a wave need not all yield.
+_MOST_OVERRUN = 0.05
+
 
 def changed(context: Context, pristine: Context) -> bool:
     try:
@@ -142,12 +145,21 @@ class Runner(Scope):
         slots = self._slots
         turns, take, stopwatch, now = slots.turns, slots.take, slots.stopwatch, slots.loop.time
         context, pristine, cancelling = self.context, self.pristine, self.task.cancelling
+        overran = None  # The last slice after whose end it began a job.
         slots.waking -= 1
         try:
             while turns and slots.busy <= slots.limit:
-                if stopwatch() > slots.slice_end:
-                    await self._yield()
-                    continue
+                if (moment := stopwatch()) > (end := slots.slice_end):
+                    if not slots.renewing:
+                        slots.renew_soon()
+                    if end != overran and moment < end + _MOST_OVERRUN:
+                        overran = end
+                    elif slots.waking:  # One is enough to wait for the next slice. Thousands would use it up.
+                        slots.surge = max(1, slots.surge - 2 * (self.job is None))
+                        break
+                    else:
+                        await self._yield()
+                        continue
                 self.job = job = take()
                 if job.dropped or (not job.task.starting and job.task.set_aside(job)):
                     continue
@@ -204,7 +216,6 @@ class Runner(Scope):
     async def _yield(self) -> None:
         slots = self._slots
         self.job = None
-        slots.renew_soon()
         slots.waking += 1
         try:
             await asyncio.sleep(0)

@@ -49,7 +49,7 @@ class Slots:
         self.closed = False
         self._resumed: deque[Job] = deque()
         self._resting: dict[Job, tuple[float, asyncio.TimerHandle]] = {}
-        self._renewing = False
+        self.renewing = False
         self._watchdog: asyncio.TimerHandle | None = None
 
     def offer(self, queue: deque[Job], job: Job) -> None:
@@ -109,9 +109,8 @@ class Slots:
 
     def renew_soon(self) -> None:
         """Starts a new slice once the loop has had its turn."""
-        if not self._renewing:
-            self._renewing = True
-            self.loop.call_soon(self.renew)
+        self.renewing = True
+        self.loop.call_soon(self.renew)
 
     def watch(self, deadline: float) -> None:
         """One timer serves every timeout: it is set for the earliest, and then looks at all runners."""
@@ -147,7 +146,7 @@ class Slots:
         return [runner.task for runner in self.runners]
 
     def renew(self) -> None:
-        self._renewing = False
+        self.renewing = False
         self.slice_end = self.stopwatch() + SLICE
 
     def _check_deadlines(self) -> None:
