@@ -51,7 +51,8 @@ class Disk:
 
     def open(self) -> dict[str, Checkpoint]:
         with self._explained():
-            self._db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False, cached_statements=32)
+            # A statement of thousands of rows is quick to prepare, and would keep megabytes for each task if cached.
+            self._db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False, cached_statements=0)
             self._open = True
             self._db.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
@@ -124,14 +125,12 @@ class Disk:
         ]
 
     def _run(self, template: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Repeats the last row up to a power of two, so that a few prepared statements serve every size."""
         results = []
         for start in range(0, len(rows), _MOST_ROWS):
             chunk = rows[start : start + _MOST_ROWS]
-            size = 1 << (len(chunk) - 1).bit_length()
-            values = [*chain.from_iterable(chunk), *chunk[-1] * (size - len(chunk))]
+            values = list(chain.from_iterable(chunk))
             marks = "?" if len(chunk[0]) == 1 else f"({','.join('?' * len(chunk[0]))})"
-            results.append(self._db.execute(template.format(",".join([marks] * size)), values).fetchone())
+            results.append(self._db.execute(template.format(",".join([marks] * len(chunk))), values).fetchone())
         return results
 
     @contextmanager
