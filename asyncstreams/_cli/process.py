@@ -18,11 +18,11 @@ _FOR_EXIT_HOOKS = 5.0
 _stuck: set[asyncio.Task[Any]] = set()  # Collecting one would run its handler once more, perhaps for good.
 
 
-def tune_collector() -> None:
-    """Thousands of records are alive at once, and the default settings would scan them over and over."""
+def tune_collector(concurrency: int) -> None:
+    """Each call in flight keeps some twenty objects alive, and the default settings would scan them over and over."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(200_000)
+    gc.set_threshold(min(200_000 + 25 * concurrency, 5_000_000))
 
 
 def complete(work: Coroutine[Any, Any, T]) -> T:

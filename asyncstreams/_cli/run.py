@@ -87,7 +87,7 @@ def _run_on_kafka(args: argparse.Namespace, stopper: Stopper, workers: int) -> i
         if not args.supervised:
             show_progress(launch)
 
-    tune_collector()
+    tune_collector(settings.concurrency)
     complete(_app.run(plan, settings, launched))
     return CLEAN
 
@@ -106,6 +106,6 @@ def _run_on_files(args: argparse.Namespace, stopper: Stopper) -> int:
         with tempfile.TemporaryDirectory(prefix="asyncstreams-", ignore_cleanup_errors=True) as state_dir:
             await Session(plan, replace(settings, state_dir=state_dir), supplies).run(launched)
 
-    tune_collector()
+    tune_collector(settings.concurrency)
     complete(work())
     return CLEAN

@@ -100,11 +100,11 @@ class Sampler:
 
     def _run(self) -> None:
         last = assessed = time.perf_counter()
-        used, collections = self._cpu_time(), _full_collections()
+        used, collections = self._cpu_time(), _long_collections()
         self._assess(last)
         while not self._ended.wait(interval := _CLOSE_INTERVAL if self._suspect else _INTERVAL):
             now, before = time.perf_counter(), (used, collections)
-            used, collections = self._cpu_time(), _full_collections()
+            used, collections = self._cpu_time(), _long_collections()
             # A late sample stands for the whole delay only if the loop's own code kept the interpreter meanwhile.
             own = used - before[0] if collections == before[1] else 0
             self._sample(now, min(now - last, 2 * interval + own))
@@ -224,8 +224,10 @@ def _cpu_clock() -> Callable[[], float]:
     return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
 
 
-def _full_collections() -> int:
-    return int(gc.get_stats()[-1]["collections"])
+def _long_collections() -> int:
+    """The full ones, or all of them where the threshold makes them rare."""
+    generations = gc.get_stats()[-1:] if gc.get_threshold()[0] < 100_000 else gc.get_stats()
+    return sum(int(each["collections"]) for each in generations)
 
 
 def _running_context(frame: FrameType | None) -> Any:

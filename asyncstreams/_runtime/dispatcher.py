@@ -102,9 +102,10 @@ class Dispatcher:
     def _top_up(self, reader: Reader) -> bool:
         """Keeps just enough jobs ready for the slots, so that each runs while it is still in the processor's cache."""
         task, slots = self._task, self._slots
-        wanted = 32 + (2 * slots.limit - slots.busy) // (len(slots.turns) + 1) - len(task.ready)
+        spare = max(4, 32 - self._buffer.tasks // 4)
+        wanted = spare + (2 * slots.limit - slots.busy) // (len(slots.turns) + 1) - len(task.ready)
         if wanted > 0:
-            express.admit_many(task, reader, min(4000, max(wanted, 64)))
+            express.admit_many(task, reader, min(4000, max(wanted, 16, 2 * spare)))
         if reader.inbox and not task.ready and self._has_room():
             self.schedule()
         else:
