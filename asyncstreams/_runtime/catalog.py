@@ -54,13 +54,16 @@ class Catalog:
         wanted = self._entries(layout, counts, kept)
         self._abandoned = stranding.abandoned(kept, wanted)
         await stranding.refuse_stranding(self._broker, self._abandoned, existing)
-        for topic in sorted(stored.keys() & wanted.keys() - kept.keys()):
+        deleted = sorted(stored.keys() & wanted.keys() - kept.keys())
+        for topic in deleted:
             log.warning("%s was deleted, and what it held is gone. The app goes on from its offsets without it.", topic)
         self.entries = kept | wanted
         if self.entries:
             specs.append(TopicSpec(names.manifest(self._group), 1, COMPACTED))
+        if deleted:  # First, or a crash would leave a new topic under the old token, and old local files trusted.
+            await self._write_manifest(now)
         await self.ensure(specs, existing)
-        if self.entries != stored:
+        if self.entries != stored and not deleted:
             await self._write_manifest(now)
         made = {spec.name: counts.get(spec.name, spec.partitions) for spec in specs}
         self.layout = self._lay_out(made | await self._broker.topics())
