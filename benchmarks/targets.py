@@ -114,6 +114,8 @@ TARGETS = (
     _growth("1,000-byte values against 100", "steady", "values-1000", high=None),
     _growth("10,000 calls in flight against 1,000", "calls-1k", "calls-10k"),
     _growth("100,000 calls in flight against 10,000", "calls-10k", "calls-100k"),
-    _growth("100,000 open windows against 10,000", "window", "window-100k"),
-    _growth("100,000 timers against 10,000", "timers", "timers-100k"),
+    _growth("100,000 open windows against 10,000, the same keys busy", "window", "window-idle"),
+    _growth("100,000 timers against 10,000, the same keys busy", "timers", "timers-idle"),
+    _growth("100,000 open windows against 10,000, all busy", "window", "window-100k"),
+    _growth("100,000 timers against 10,000, all busy", "timers", "timers-100k"),
 )

@@ -116,7 +116,7 @@ class Feed:
         self.shape = shape
         self.topic = broker.new_name()
         self.records = 0
-        self.sent = array("I", [0]) * (shape.keys or 0)
+        self.sent = array("I", [0]) * ((shape.keys or 0) + shape.idle_keys)
         self._keys_by_partition = [array("I") for _ in range(shape.partitions)]
         self._broker = broker
         self._random = random.Random(0)
@@ -124,6 +124,8 @@ class Feed:
 
     def fill(self, records: int) -> None:
         """Grows the topic to that many records."""
+        if self.shape.idle_keys and not self.records:
+            self.add_keys(range(len(self.sent) - self.shape.idle_keys, len(self.sent)))
         while self.records < records:
             self.add(min(CHUNK, records - self.records))
             self._broker.producer.flush()

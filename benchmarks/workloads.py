@@ -18,6 +18,7 @@ class Input:
     keys: int | None = 10_000  # None gives each record a key of its own.
     partitions: int = 4
     value_bytes: int = 100
+    idle_keys: int = 0  # So many further keys have one record each, ahead of the others.
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ FRAMEWORKS = ("quix", "quix-batched", "faststream", "faust", "flechtwerk", "pyra
 
 _main = Input(per_second=800_000)
 _wide = Input(per_second=300_000, keys=100_000)
+_busy_few = Input(per_second=300_000, idle_keys=90_000)
 _distinct = Input(per_second=120_000, keys=None)
 _none, _steady, _tail = waits(0), waits(0.01), waits(0.01, rare=1)
 _async_peers = ("faststream", "faust", "flechtwerk", "pyrallel")
@@ -122,7 +124,7 @@ WORKLOADS = {
     "http": Workload("http", _main, _none, (), (OURS, "floor", "confluent", "quix-batched"), service=(0.01, 10_000)),
     "limit": Workload("limited", _main, _steady, (), ("asyncstreams-limited",), stretch=1.5),
     "overload": Workload("http", _main, _none, (), ("asyncstreams-auto", *FIXED_CONCURRENCIES), service=(0.04, 100)),
-    "timers": Workload("timers", _main, _none, (), (OURS,)),
+    "timers": Workload("timers", _main, _none, (OURS,)),
     "live": Workload(
         "copy",
         Input(records=1),
@@ -140,6 +142,8 @@ WORKLOADS = {
     "count-100k": Workload("count", _wide, _none, (), (OURS,)),
     "window-100k": Workload("window", _wide, _none, (), (OURS,)),
     "timers-100k": Workload("timers", _wide, _none, (), (OURS,)),
+    "window-idle": Workload("window", _busy_few, _none, (OURS,), stretch=2),
+    "timers-idle": Workload("timers", _busy_few, _none, (OURS,), stretch=2),
     "partitions-20": Workload("copy", Input(120_000, partitions=20), _steady, (), (OURS,)),
     "partitions-200": Workload("copy", Input(120_000, partitions=200), _steady, (), (OURS,)),
     "values-1000": Workload("copy", Input(120_000, value_bytes=1000), _steady, (), (OURS,)),
