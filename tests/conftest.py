@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"kafka", "own_kafka", "module_kafka"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.kafka)
+    # Those that are given more time start first, so that the run does not end with one process at work.
+    items.sort(key=lambda item: not any(mark.name == "timeout" for mark in item.own_markers))
 
 
 def _require_tools(alternative=""):

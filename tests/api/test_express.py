@@ -2,10 +2,11 @@
 
 import asyncio
 import random
+from contextvars import ContextVar
 
 import pytest
 
-from asyncstreams import Retry, Topology
+from asyncstreams import Limit, Retry, Topology
 from asyncstreams._runtime import express
 from asyncstreams.testing import Harness
 
@@ -83,3 +84,39 @@ async def test_both_paths_agree(seed, monkeypatch):
     monkeypatch.setattr(express, "applies", lambda task, reader: False)
     assert fast == await outcome(seed)
     assert fast[0] and fast[2]
+
+
+async def test_a_call_that_begins_in_a_sprint_lends_its_slot_and_stops_its_clock():
+    limit = Limit(1, per=100)
+
+    async def call(key):
+        await limit.take(key=key)
+        return key
+
+    topology = Topology("app", concurrency=1)
+    topology.source("in", value=str).map(call, timeout=5).sink("out")
+    async with Harness(topology, partitions=1) as harness:
+        for key in "aab":
+            await harness.send("in", key, key=key)
+        assert [record.value for record in harness.read("out", str)] == ["a", "b"]
+        await harness.advance(101)
+        assert [record.value for record in harness.read("out", str)] == ["a", "b", "a"]
+
+
+async def test_calls_that_do_not_suspend_are_isolated_and_counted():
+    seen = ContextVar("seen", default=False)
+
+    async def call(number):
+        before = seen.get()
+        seen.set(True)
+        return before
+
+    topology = Topology("app")
+    topology.source("in", value=int).map(call).sink("out")
+    async with Harness(topology, partitions=1) as harness:
+        for number in range(20):
+            await harness.send("in", number, key="k", wait=False)
+        await harness.advance()
+        assert [record.value for record in harness.read("out")] == [False] * 20
+        program = harness._launch.worker.commons.programs[harness._plan.stages[0]]
+        assert [step.latencies.count for step in program.operators.values() if step.name == "call"] == [20]

@@ -81,18 +81,21 @@ def freezing_clients():
     """Stops its own process inside its first transaction with outputs, just before the call in TEST_FREEZE_AT."""
     name, frozen = os.environ["TEST_FREEZE_AT"], []
 
-    class Producer(AIOKafkaProducer):
+    class Watched(AIOKafkaProducer):
         has_sent = False
 
         async def send_batch(self, *arguments, **options):
             self.has_sent = True
             return await super().send_batch(*arguments, **options)
 
-    async def freeze_first(self, *arguments):
+    class Producer(Watched):
+        pass
+
+    async def freeze_first(self, *arguments, **options):
         if self.has_sent and not frozen:
             frozen.append(True)
             os.kill(os.getpid(), signal.SIGSTOP)
-        return await getattr(AIOKafkaProducer, name)(self, *arguments)
+        return await getattr(Watched, name)(self, *arguments, **options)
 
     class Freezing(Clients):
         def producer(self, **config):

@@ -36,13 +36,13 @@ def test_a_handler_that_blocks_the_loop_past_the_session_is_named_and_loses_noth
     assert worker.stop() == 0
 
 
-@pytest.mark.parametrize("moment", ["send_offsets_to_transaction", "commit_transaction"])
+@pytest.mark.parametrize("moment", ["send_batch", "send_offsets_to_transaction", "commit_transaction"])
 def test_a_worker_frozen_inside_a_transaction_commits_nothing_when_it_wakes(rig, moment):
     rig.create()
     rig.feed(keys(200))
     zombie = rig.spawn("tally_that_freezes", {"TEST_FREEZE_AT": moment})
     eventually(zombie.is_frozen)
-    assert rig.outputs("read_uncommitted") and not rig.outputs()
+    assert (moment == "send_batch" or rig.outputs("read_uncommitted")) and not rig.outputs()
 
     successor = rig.start(tally(rig))
     rig.await_end()

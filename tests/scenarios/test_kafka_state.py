@@ -28,11 +28,10 @@ def finish_exactly(rig, more, **settings):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("disk", ["kept", "wiped"])
-def test_counts_are_exact_through_ten_kills(rig, disk):
+def test_counts_are_exact_through_ten_kills_with_the_disk_kept_and_wiped(rig):
     rig.create(2)
-    random = Random(disk)
-    for _ in range(10):
+    random = Random(0)
+    for disk in random.sample(["kept", "wiped"] * 5, 10):
         before = rig.journal.stat().st_size if rig.journal.exists() else 0
         rig.feed(keys(5000, distinct=100))
         worker = rig.spawn("tally", instance_id="only", session_timeout=30, commit_interval=0.05)
