@@ -90,7 +90,9 @@ class Sprint(Operator):
             return SUSPENDED
         began, before = task.commons.loop.time(), [step.done for step, *_ in self._line.steps]
         stop = _run(task, reader, self._line, job, runner.context, runner.pristine, runner.task.cancelling)
-        self._note_latencies(task.commons.loop.time() - began, before)
+        self._note_latencies(
+            task.commons.loop.time() - began, before, stop.operator if stop and stop.error is not None else None
+        )
         if stop and isinstance(stop.call, Begun) and job.record:
             job.item, job.call = reader.job_for(job.record).item, stop.call
             job.item.value, job.lane = stop.value, job.key if reader.keyed else reader.lane
@@ -103,10 +105,10 @@ class Sprint(Operator):
     def recover(self, job: Job, error: BaseException) -> Operator | None:
         raise error  # The line deals with the errors of records, so this is none of theirs.
 
-    def _note_latencies(self, elapsed: float, before: list[int]) -> None:
+    def _note_latencies(self, elapsed: float, before: list[int], failed: Operator | None) -> None:
         """Calls are not timed one by one here. Each is given the mean."""
         steps = zip(self._line.steps, before, strict=True)
-        calls = [(step, step.done - done) for (step, _, is_async, _, _), done in steps if is_async]
+        calls = [(step, step.done - done + (step is failed)) for (step, _, is_async, _, _), done in steps if is_async]
         for step, count in calls:
             step.latencies.add(count, elapsed / max(1, sum(count for _, count in calls)))
 

@@ -17,6 +17,7 @@ from asyncstreams._broker.protocol import RECORD_OVERHEAD, Committed, Fenced, Pa
 from asyncstreams._errors import BrokerError
 from asyncstreams._settings import Settings
 from tests.broker.test_contract_support import TIMESTAMP, Rig, becomes, long_enough, outgoing, until, values_of
+from tests.support.kafka import OUTLASTS_A_FREEZE
 
 on_own_node = pytest.mark.xdist_group("fragile-kafka")
 
@@ -68,7 +69,9 @@ async def rig(kafka, unique):
 
 @pytest.fixture(scope="module")
 def node(module_kafka):
-    return module_kafka(settings={"auto.create.topics.enable": "true", "log.cleaner.backoff.ms": 50})
+    return module_kafka(
+        settings={"auto.create.topics.enable": "true", "log.cleaner.backoff.ms": 50} | OUTLASTS_A_FREEZE
+    )
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ DEFAULT_VERSION = "4.4.0"
 START_TIMEOUT = 100
 
 _QUICK_JVM = ["-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+# For a lone node that is frozen. If it lost its session, Kafka would skip the markers of leaderless partitions.
+OUTLASTS_A_FREEZE = {"broker.session.timeout.ms": 9000}
 _FULL_JVM = ["-Xms1g", "-Xmx1g"]
 _API_VERSIONS_REQUEST = struct.pack(">ihhih", 10, 18, 0, 1, -1)
 _ports_given = set()
