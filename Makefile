@@ -11,7 +11,7 @@ demo: $(DEMO)/.installed
 	$(DEMO)/bin/asyncstreams run docs/examples/demo.py:topology --input docs/examples/tickets.jsonl --key customer
 
 test: lint
-	$(DEV)/bin/pytest -q -n 3
+	$(DEV)/bin/pytest -q -n 4
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .

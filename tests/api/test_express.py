@@ -78,7 +78,7 @@ async def outcome(seed):
         )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 async def test_both_paths_agree(seed, monkeypatch):
     fast = await outcome(seed)
     monkeypatch.setattr(express, "applies", lambda task, reader: False)

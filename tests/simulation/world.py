@@ -195,7 +195,7 @@ class World:
 
     async def _until_drained(self, feeding):
         """Drained is everything committed and nothing written for a while, which lets wall timers fire."""
-        before, since = None, self.loop.time()
+        before, since, in_place = None, self.loop.time(), False
         while True:
             await asyncio.sleep(1)
             self._raise_errors()
@@ -203,9 +203,11 @@ class World:
             seen = (self.stormy, sum(map(len, self.ledger.records.values())), len(self.ledger.commits))
             if seen != before:
                 before, since = seen, now
+            # Twice in a row, since a worker that has just thawed does not know yet that it is out of the group.
+            was_in_place, in_place = in_place, verdict.all_in_place(self.processes(), self.scenario.workers)
             if self.stormy:
                 self.stormy = not done and now < START + _STORM
-            elif done and now >= since + 2 and verdict.all_in_place(self.processes(), self.scenario.workers):
+            elif done and now >= since + 2 and was_in_place and in_place:
                 return
             elif now > since + _PATIENCE or now > START + 3000:
                 verdict.report_stuck(self.processes())

@@ -189,3 +189,7 @@ class Cluster:
                 return bool(connection.recv(4))
         except OSError:
             return False
+
+
+if __name__ == "__main__":  # Fetches the jars ahead of the first test that needs them.
+    _fetch_jars(_version(None))
