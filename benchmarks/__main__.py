@@ -56,7 +56,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("action", nargs="?", default="run", choices=("run", "build", "report"), help="run, by default")
     add("--workloads", type=workloads, default="*", metavar="NAMES", help="names or patterns, with commas between them")
     add("--contenders", type=contenders, default="*", metavar="NAMES", help="likewise")
-    add("--seconds", type=above_zero(float), help="the length of a run (5)")
+    add("--seconds", type=above_zero(float), help="the length of a run (8)")
     add("--repeats", type=above_zero(int), help="runs of asyncstreams and of what it is closely compared with (3)")
     add("--other-repeats", type=above_zero(int), default=1, metavar="REPEATS", help="runs of the other rows (1)")
     add("--brokers", help="an existing Kafka on this machine, in place of a private node")
@@ -97,7 +97,7 @@ def run(arguments: argparse.Namespace, cases: list[Case]) -> bool:
             print(f"{name}: {outcome}\n{outcome.detail}" if isinstance(outcome, Failure) else f"{name}: ready")
         return not any(isinstance(outcome, Failure) for outcome in built.values())
     trying = arguments.smoke or arguments.profile
-    seconds = arguments.seconds or (2 if arguments.smoke else 5)
+    seconds = arguments.seconds or (2 if arguments.smoke else 8)
     repeats = arguments.repeats or (1 if trying else 3)
     options = Options(seconds, repeats, arguments.other_repeats, arguments.smoke, arguments.profile)
     results = Results(arguments.results or (None if trying else LATEST))
