@@ -40,5 +40,5 @@ $(DEV)/.installed: EXTRAS := [dev]
 %/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	$*/bin/pip install --quiet --no-compile --disable-pip-version-check --editable '.$(EXTRAS)'
 	@touch $@
