@@ -22,6 +22,10 @@ class Feed(NamedTuple):
     topic: str
     replays: bool = False  # Whether this stands for the private topic through which `topic`'s dead letters return.
 
+    @property
+    def is_internal(self) -> bool:
+        return self.replays or self.input.kind == "repartition"
+
 
 class Layout:
     """A task is known by its partition of the first topic of its unit."""

@@ -50,7 +50,7 @@ async def recover(
 def after_loss(settings: Settings, feed: Feed, partition: Partition, offset: int, first: int, end: int) -> int:
     """Where to go on when records were deleted before they were read."""
     problem = f"lost offsets {offset} to {first - 1} to retention or deletion before they were handled"
-    if _is_internal(feed):  # Only committed records are trimmed here, by an owner whose commit this one has missed.
+    if feed.is_internal:  # Only committed records are trimmed here, by an owner whose commit this one has missed.
         log.info("%s is trimmed to %d, past offset %d. Going on from there.", partition, first, offset)
         return first
     position = _reset(settings, partition, first, first if _is_whole(feed) else end, problem)
@@ -69,13 +69,9 @@ async def _refuse_parked(broker: Broker, queue: str, waiting: int) -> None:
         raise stranded(waiting, queue)
 
 
-def _is_internal(feed: Feed) -> bool:
-    return feed.replays or feed.input.kind == "repartition"
-
-
 def _is_whole(feed: Feed) -> bool:
     """Whether all that the topic holds must be read, even if `offset_reset` is latest."""
-    return _is_internal(feed) or feed.input.kind == "table"
+    return feed.is_internal or feed.input.kind == "table"
 
 
 def _reset(settings: Settings, partition: Partition, first: int, end: int, problem: str) -> int:

@@ -242,5 +242,7 @@ class Tenure:
             self._seat.unstarted.discard(partition)
             raise Stale(f"{partition} was cut short or made again, and did not hold its position {missing}")
         if (position := reader.tracker.first_needed(reader.position)) < first:
+            if reader.feed.is_internal:  # Going on could call a key's later records ahead of those that are parked.
+                raise Stale(f"{partition} was trimmed after another worker's commit")
             position = after_loss(commons.settings, reader.feed, partition, position, first, end)
         reader.seek(self._seat.consumer, position)

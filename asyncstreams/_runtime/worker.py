@@ -209,9 +209,9 @@ class Worker:
         for tenure in self.membership.tenures.values():
             stored = (tenure.committer or self.membership.plain).stored
             for partition, feed in tenure.feeds.items():
-                internal = feed.replays or feed.input.kind == "repartition"
-                if internal and partition in stored and stored[partition].offset > self._trimmed.get(partition, 0):
-                    offsets[partition] = stored[partition].offset
+                commit = stored.get(partition)
+                if feed.is_internal and commit and commit.offset > self._trimmed.get(partition, 0):
+                    offsets[partition] = commit.offset
         try:
             if offsets:
                 await self.commons.broker.trim(offsets)

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from asyncstreams._broker.protocol import Outgoing
 from asyncstreams._durations import NEVER
 from asyncstreams._formats import rows
-from asyncstreams._formats.rows import EVENT, WALL, Row
+from asyncstreams._formats.rows import EVENT, Row
 from asyncstreams._state.agenda import Agenda
 from asyncstreams._state.disk import Checkpoint, Disk
 from asyncstreams._state.keyed import ROW_COST, KeyState, Shelf, Undo, split
@@ -131,9 +131,6 @@ class State:
                     agenda.note(key, row[2])
         page = await self.offload(self.disk.dues, clock, start, agenda.PAGE + 1)
         agenda.end_page(page[: agenda.PAGE], page[-1] if len(page) > agenda.PAGE else None)
-
-    def agendas(self) -> tuple[tuple[int, Agenda], ...]:
-        return (EVENT, self.agenda), (WALL, self.wall_agenda)
 
     def _adopt(self, key: bytes, state: KeyState) -> KeyState:
         state.size += len(key)

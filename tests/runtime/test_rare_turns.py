@@ -7,7 +7,7 @@ import pytest
 
 from asyncstreams import AsyncStreamsError, Retry, Topology, UsageError
 from asyncstreams._broker.memory.producer import MemoryProducer
-from asyncstreams._broker.protocol import Partition
+from asyncstreams._broker.protocol import Committed, Partition
 from asyncstreams._cli.topics import internal_topics
 from asyncstreams._formats import progress
 from asyncstreams._runtime.layout import Layout
@@ -33,6 +33,25 @@ async def test_a_task_that_starts_while_the_stuck_producer_closes_loses_no_outpu
     fleet.cluster.rebalance("app")
     await until(lambda: fleet.offset() == 2)
     fleet.history().check(NoLoss())
+
+
+async def test_a_task_whose_repartition_is_trimmed_under_it_goes_on_from_the_groups_commit(fleet):
+    called, cluster, partition = [], fleet.cluster, Partition("app.by.repartition", 0)
+    topology = Topology("app")
+    topology.source("in", value=int).key_by(lambda _: "k", name="by", key=str).for_each(called.append)
+    cluster.create_topic("in", 1)
+    fleet.start(topology)
+    fleet.send("a")
+    await until(lambda: called)
+    first = next(record for record in cluster.records(partition) if record.value == b"0")
+    await asyncio.sleep(5)
+
+    # What a worker finds when it wakes, after another has owned its task.
+    offsets = [cluster.append(partition, b"k", b"%d" % id, first.timestamp, first.headers) for id in (1, 2, 3)]
+    cluster.set_committed("app", partition, Committed(offsets[2], ""))
+    cluster.trim(partition, offsets[1])
+    await until(lambda: 3 in called)
+    assert called == [0, 3]
 
 
 async def down(id):
