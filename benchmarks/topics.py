@@ -126,6 +126,7 @@ class Feed:
         """Grows the topic to that many records."""
         if self.shape.idle_keys and not self.records:
             self.add_keys(range(len(self.sent) - self.shape.idle_keys, len(self.sent)))
+            self._broker.producer.flush()
         while self.records < records:
             self.add(min(CHUNK, records - self.records))
             self._broker.producer.flush()
