@@ -7,9 +7,11 @@ import signal
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.cli.driving import printed
+from tests.support.outsider import eventually
 
 RUN = "run app:topology --input -"
 
@@ -77,6 +79,14 @@ options = {}""",
 }
 
 
+def is_at_rest(pid):
+    """Asleep twice with no wake between, so not merely waiting for the interpreter's lock."""
+    watched = psutil.Process(pid)
+    before = watched.status(), watched.num_ctx_switches()
+    time.sleep(0.03)
+    return before == (psutil.STATUS_SLEEPING, watched.num_ctx_switches())
+
+
 def start_stuck(shell, kind, flags=""):
     shell.app(f"{STUCK[kind]}\ntopology.source('in').for_each(stuck, **options)")
     process = shell.start(f"{RUN} {flags}")
@@ -96,8 +106,11 @@ def test_a_handler_that_never_ends_does_not_hold_up_the_exit(shell, kind):
 @pytest.mark.parametrize("kind", ["deaf", "loop"])
 def test_a_second_signal_stops_at_once(shell, kind):
     process = start_stuck(shell, kind, "--shutdown-timeout 1000")
-    process.send_signal(signal.SIGINT)
-    process.send_signal(signal.SIGTERM)
+    # Python misses a signal that comes just as its main thread enters a blocking call, or that the kernel gives to
+    # another thread because one is pending. So each signal waits until that thread is asleep and has none pending.
+    for number in signal.SIGTERM, signal.SIGINT:
+        eventually(lambda: is_at_rest(process.pid))
+        process.send_signal(number)
     assert process.wait(15) == 1
     assert "Traceback" not in shell.read("log")
 
