@@ -109,8 +109,9 @@ class Sprint(Operator):
         """Calls are not timed one by one here. Each is given the mean."""
         steps = zip(self._line.steps, before, strict=True)
         calls = [(step, step.done - done + (step is failed)) for (step, _, is_async, _, _), done in steps if is_async]
+        mean = elapsed / max(1, sum(count for _, count in calls))
         for step, count in calls:
-            step.latencies.add(count, elapsed / max(1, sum(count for _, count in calls)))
+            step.latencies.add(count, mean)
 
 
 def line_after(source: Source) -> Line | None:

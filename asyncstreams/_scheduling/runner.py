@@ -240,16 +240,13 @@ class Runner(Scope):
             error = _instead(TimeoutError(f"no result within the step's timeout of {step.timeout or 0:g} s"), error)
         if step.gate is None:
             return error
-        outcome = Outcome.UNKNOWN if self._abandoned else outcome_of(error and unwrap(error))
-        if step.gate.leave(job, self._tenant, outcome) and outcome is Outcome.FAILURE and _is_ordinary(error):
+        cause = None if error is None else unwrap(error)
+        outcome = Outcome.UNKNOWN if self._abandoned else outcome_of(cause)
+        if step.gate.leave(job, self._tenant, outcome) and outcome is Outcome.FAILURE and isinstance(cause, Exception):
             excused = Excused()
             excused.__cause__ = error
             return excused
         return error
-
-
-def _is_ordinary(error: BaseException | None) -> bool:
-    return error is not None and isinstance(unwrap(error), Exception)
 
 
 def _instead(error: Exception, original: BaseException | None) -> Exception:
