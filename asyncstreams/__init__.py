@@ -37,10 +37,8 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from asyncstreams._app import App
-    from asyncstreams._broker.kafka import Clients
-    from asyncstreams._context import Context
-    from asyncstreams._errors import (
+    from asyncstreams._api.context import Context
+    from asyncstreams._api.errors import (
         AsyncStreamsError,
         BrokerError,
         NotLocal,
@@ -49,21 +47,23 @@ if _typing.TYPE_CHECKING:
         RetryAfter,
         UsageError,
     )
+    from asyncstreams._api.record import DeadLetter, Record, Timer, Windowed
+    from asyncstreams._api.store import Store
+    from asyncstreams._api.windows import Hopping, Session, Sliding, Tumbling
+    from asyncstreams._app import App
+    from asyncstreams._broker.kafka import Clients
     from asyncstreams._graph.stream import Stream
     from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream, WindowedTable
     from asyncstreams._graph.topology import Topology
     from asyncstreams._policies import Breaker, Limit, Retry
-    from asyncstreams._record import DeadLetter, Record, Timer, Windowed
     from asyncstreams._resource import Resource, resource
-    from asyncstreams._store import Store
-    from asyncstreams._windows import Hopping, Session, Sliding, Tumbling
 else:
     # Names load at first use, so that the command can handle Ctrl-C from its start and pool processes start fast.
     _HOMES = {
         "_app": ("App",),
         "_broker.kafka": ("Clients",),
-        "_context": ("Context",),
-        "_errors": (
+        "_api.context": ("Context",),
+        "_api.errors": (
             "AsyncStreamsError",
             "BrokerError",
             "NotLocal",
@@ -76,10 +76,10 @@ else:
         "_graph.tables": ("GlobalTable", "Table", "WindowedStream", "WindowedTable"),
         "_graph.topology": ("Topology",),
         "_policies": ("Breaker", "Limit", "Retry"),
-        "_record": ("DeadLetter", "Record", "Timer", "Windowed"),
+        "_api.record": ("DeadLetter", "Record", "Timer", "Windowed"),
         "_resource": ("Resource", "resource"),
-        "_store": ("Store",),
-        "_windows": ("Hopping", "Session", "Sliding", "Tumbling"),
+        "_api.store": ("Store",),
+        "_api.windows": ("Hopping", "Session", "Sliding", "Tumbling"),
     }
 
     def __getattr__(name):

@@ -10,21 +10,21 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
+from asyncstreams._api.record import DeadLetter, Windowed
+from asyncstreams._api.store import Store
 from asyncstreams._broker.kafka import KafkaBroker
-from asyncstreams._environment import Environment
-from asyncstreams._errors import AsyncStreamsError, UsageError
-from asyncstreams._extras import require
+from asyncstreams._config.environment import Environment
+from asyncstreams._config.extras import require
+from asyncstreams._config.settings import Settings
 from asyncstreams._observe import http
 from asyncstreams._observe.observer import Observer
 from asyncstreams._observe.server import serve_worker
 from asyncstreams._observe.status import Status
 from asyncstreams._plan import Plan
-from asyncstreams._record import DeadLetter, Windowed
 from asyncstreams._runtime.lookup import look_up
-from asyncstreams._runtime.replay import Replay
 from asyncstreams._runtime.worker import Worker
-from asyncstreams._settings import Settings
-from asyncstreams._store import Store
+from asyncstreams._topics.replay import Replay
 
 if TYPE_CHECKING:
     from asyncstreams._graph.tables import GlobalTable, Table, WindowedTable
@@ -61,7 +61,7 @@ class App:
         """Runs dead letters again, each at most once, and returns how many. `where` picks among them."""
         commons = self._worker.commons
         async with self._replaying:
-            count = await Replay(commons.broker, commons.catalog, commons.settings, commons.environment.wall).run(where)
+            count = await Replay(commons.broker, commons.topics, commons.settings, commons.environment.wall).run(where)
         await self._worker.refresh()
         return count
 

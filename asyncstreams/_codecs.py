@@ -23,7 +23,7 @@ import msgspec
 import msgspec.inspect
 import typing_extensions
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
 
 Decode = Callable[[bytes], Any]
 Encode = Callable[[Any], bytes]

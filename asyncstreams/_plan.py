@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from asyncstreams._policies import Policy
 
 if TYPE_CHECKING:
-    from asyncstreams._operators.site import Site
+    from asyncstreams._operators.context import OperatorContext
     from asyncstreams._resource import Resource
     from asyncstreams._scheduling.job import Operator
+
+UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda _: "..."})()  # A type that nothing tells.
 
 
 class Stored(NamedTuple):
@@ -42,7 +44,7 @@ class Input:
 class Node:
     kind: str
     name: str
-    build: Callable[[Site], Operator] | None  # None for a node that only passes records on.
+    build: Callable[[OperatorContext], Operator] | None  # None for a node that only passes records on.
     ports: list[list[Node]] = field(default_factory=lambda: [[]])  # What follows each of its outputs.
     policy: Policy = field(default_factory=Policy)
     function: Callable[..., Any] | None = None

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
 
-from asyncstreams._durations import Duration, seconds
-from asyncstreams._errors import UsageError
+from asyncstreams._api.durations import Duration, seconds
+from asyncstreams._api.errors import UsageError
+from asyncstreams._config.settings import POLICIES, nearest, one_of, positive
 from asyncstreams._scheduling.limits import Limiter
 from asyncstreams._scope import SCOPE
-from asyncstreams._settings import POLICIES, nearest, one_of, positive
 
 
 class Retry:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Generic, TypeVar, cast
 
-from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._scope import SCOPE
 
 T = TypeVar("T")

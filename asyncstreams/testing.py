@@ -1,5 +1,5 @@
 """Tests for topologies: the real runtime and codecs, on a broker in memory and a clock that the test moves."""
 
-from asyncstreams._harness import Harness
+from asyncstreams._testing.harness import Harness
 
 __all__ = ["Harness"]

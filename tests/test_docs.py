@@ -11,7 +11,7 @@ import pytest
 
 import asyncstreams
 from asyncstreams import Topology
-from asyncstreams._settings import FIELDS
+from asyncstreams._config.settings import FIELDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

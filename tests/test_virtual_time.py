@@ -7,8 +7,8 @@ import time
 import anyio
 import pytest
 
-from asyncstreams._errors import UsageError
-from asyncstreams._virtual_time import START, Deadlock, VirtualClock
+from asyncstreams._api.errors import UsageError
+from asyncstreams._testing.virtual_time import START, Deadlock, VirtualClock
 
 DAY = 86400
 

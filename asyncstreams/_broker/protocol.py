@@ -7,7 +7,7 @@ Every method may be cancelled. No exception of a client library gets past this b
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from asyncstreams._errors import BrokerError
+from asyncstreams._api.errors import BrokerError
 
 Headers: TypeAlias = Sequence[tuple[str, bytes | None]]
 # Key, value, timestamp in epoch milliseconds, headers. A bare tuple, since one is made for each output.

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._cli import describe, replay, reset, run, status, top
 from asyncstreams._cli.child import DELIBERATE
 from asyncstreams._cli.exits import CLEAN, MISUSED, explain
 from asyncstreams._cli.files.printer import nobody_reads
 from asyncstreams._cli.logs import start_logs
 from asyncstreams._cli.parser import Parser
-from asyncstreams._errors import AsyncStreamsError
 
 _COMMANDS = (run, describe, top, status, replay, reset)
 

@@ -8,10 +8,10 @@ from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.topics import internal_topics, outside_topics
 from asyncstreams._cli.words import counted
+from asyncstreams._config.settings import Settings
 from asyncstreams._plan import Node, Plan, Stage
 from asyncstreams._policies import Policy
-from asyncstreams._runtime.layout import Layout
-from asyncstreams._settings import Settings
+from asyncstreams._topics.layout import Layout
 
 
 def add_command(subparsers: Commands) -> None:

@@ -7,8 +7,8 @@ import traceback
 from contextlib import suppress
 from types import TracebackType
 
+from asyncstreams._api.errors import AsyncStreamsError, RecordError, UsageError
 from asyncstreams._cli.logs import console
-from asyncstreams._errors import AsyncStreamsError, RecordError, UsageError
 
 CLEAN, FAILED, MISUSED = 0, 1, 2
 

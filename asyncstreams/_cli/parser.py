@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from asyncstreams._errors import UsageError
-from asyncstreams._settings import as_flag, known_elsewhere, nearest
+from asyncstreams._api.errors import UsageError
+from asyncstreams._config.settings import as_flag, known_elsewhere, nearest
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[Any]

@@ -8,7 +8,7 @@ from pathlib import Path
 from asyncstreams._cli.child import Child
 from asyncstreams._cli.exits import CLEAN, FAILED
 from asyncstreams._cli.stopping import AT_ONCE, DRAIN, Stopper
-from asyncstreams._extras import require
+from asyncstreams._config.extras import require
 
 log = logging.getLogger("asyncstreams.cli")
 

@@ -7,20 +7,20 @@ from collections.abc import Callable
 from datetime import datetime
 from random import Random
 
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.record import DeadLetter
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
 from asyncstreams._cli.words import counted
-from asyncstreams._environment import wall
-from asyncstreams._errors import UsageError
+from asyncstreams._config.environment import wall
+from asyncstreams._config.settings import Settings
 from asyncstreams._plan import Plan
-from asyncstreams._record import DeadLetter
-from asyncstreams._runtime.catalog import Catalog
 from asyncstreams._runtime.failures import show_key
-from asyncstreams._runtime.replay import Replay
-from asyncstreams._settings import Settings
+from asyncstreams._topics.internal import InternalTopics
+from asyncstreams._topics.replay import Replay
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -49,7 +49,7 @@ async def _replay(
     plan: Plan, settings: Settings, where: Callable[[DeadLetter], bool], since: int, *, dry_run: bool
 ) -> None:
     broker = KafkaBroker(settings)
-    letters = Replay(broker, Catalog(broker, plan, settings, Random()), settings, wall, since=since)
+    letters = Replay(broker, InternalTopics(broker, plan, settings, Random()), settings, wall, since=since)
     try:
         await broker.start()
         if dry_run:

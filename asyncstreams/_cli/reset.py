@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Broker
 from asyncstreams._cli.exits import CLEAN
@@ -20,12 +21,11 @@ from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
 from asyncstreams._cli.topics import internal_topics, outside_topics
 from asyncstreams._cli.words import counted
-from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._config.settings import Settings
 from asyncstreams._formats import Unreadable, names
 from asyncstreams._plan import Plan
-from asyncstreams._runtime.catalog import read_manifest
-from asyncstreams._runtime.layout import Layout
-from asyncstreams._settings import Settings
+from asyncstreams._topics.internal import read_manifest
+from asyncstreams._topics.layout import Layout
 
 
 def add_command(subparsers: Commands) -> None:

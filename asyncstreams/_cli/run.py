@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from asyncstreams import _app
+from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.protocol import Unavailable
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.files.inputs import STDIN, Sources, open_inputs, path_of
@@ -19,8 +20,7 @@ from asyncstreams._cli.progress import show_progress
 from asyncstreams._cli.reload import Reloader
 from asyncstreams._cli.stopping import Stopper
 from asyncstreams._cli.workers import Supervisor
-from asyncstreams._errors import UsageError
-from asyncstreams._settings import positive
+from asyncstreams._config.settings import positive
 
 _COMMIT_INTERVAL_ON_FILES = 0.2  # Outputs of stateful stages are printed at each commit.
 

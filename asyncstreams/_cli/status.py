@@ -9,11 +9,11 @@ from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
+from asyncstreams._config.settings import Settings
 from asyncstreams._observe.offsets import from_broker
 from asyncstreams._observe.text import columns, counted
 from asyncstreams._plan import Plan
-from asyncstreams._runtime.layout import Layout
-from asyncstreams._settings import Settings
+from asyncstreams._topics.layout import Layout
 
 _NUMBERS = ("committed", "end", "lag", "backlog", "parked")
 

@@ -16,9 +16,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import msgspec
 
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.parser import Commands
-from asyncstreams._errors import AsyncStreamsError, UsageError
 from asyncstreams._observe.status import PartitionStatus, Status, StepStatus
 from asyncstreams._observe.text import columns, counted, duration, printable
 

@@ -1,9 +1,9 @@
 """The topics of a plan, each with what it is for."""
 
+from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
 from asyncstreams._plan import Plan
-from asyncstreams._runtime.layout import PARKED, Layout
-from asyncstreams._settings import Settings
+from asyncstreams._topics.layout import PARKED, Layout
 
 
 def outside_topics(plan: Plan, settings: Settings) -> dict[str, str]:

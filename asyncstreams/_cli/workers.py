@@ -11,10 +11,10 @@ from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._cli.child import Child
 from asyncstreams._cli.exits import CLEAN, FAILED
 from asyncstreams._cli.stopping import AT_ONCE, DRAIN, Stopper
+from asyncstreams._config.settings import Settings
 from asyncstreams._observe.server import serve_combined
 from asyncstreams._plan import Plan
-from asyncstreams._runtime.layout import Layout
-from asyncstreams._settings import Settings
+from asyncstreams._topics.layout import Layout
 
 log = logging.getLogger("asyncstreams.cli")
 

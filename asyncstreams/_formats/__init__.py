@@ -1,6 +1,6 @@
 """Every stored byte and internal name. `docs/formats.md` describes them, and golden files pin them."""
 
-from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._api.errors import AsyncStreamsError
 
 
 class Unreadable(AsyncStreamsError):

@@ -1,9 +1,9 @@
 """Dead letters: the original key, value and headers, followed by text headers that say what happened."""
 
+from asyncstreams._api.record import DeadLetter, Record
 from asyncstreams._broker.protocol import Headers, Incoming
 from asyncstreams._formats import Unreadable, check_version
 from asyncstreams._formats.stamps import RESERVED
-from asyncstreams._record import DeadLetter, Record
 
 VERSION = 1
 _FIRST = RESERVED + "letter"

@@ -8,7 +8,7 @@ import msgspec
 VERSION = 1
 
 
-class Offer(msgspec.Struct):
+class Subscription(msgspec.Struct):
     """From each member to the leader."""
 
     version: int
@@ -25,7 +25,7 @@ class Offer(msgspec.Struct):
         return f"{zlib.crc32(encode([self.fingerprint, self.units, self.advertise])):08x}"
 
 
-class Terms(msgspec.Struct):
+class Assignment(msgspec.Struct):
     """From the leader to each member."""
 
     version: int
@@ -39,17 +39,17 @@ class Terms(msgspec.Struct):
 encode = msgspec.json.Encoder().encode
 
 
-def decode_offer(data: bytes) -> Offer | None:
+def decode_offer(data: bytes) -> Subscription | None:
     """None for a member that this release cannot work with. It is told to stand by."""
     try:
-        offer = msgspec.json.decode(data, type=Offer)
+        offer = msgspec.json.decode(data, type=Subscription)
     except (ValueError, msgspec.DecodeError):
         return None
     return offer if offer.version == VERSION else None
 
 
-def decode_terms(data: bytes) -> Terms:
+def decode_terms(data: bytes) -> Assignment:
     with suppress(ValueError, msgspec.DecodeError):
-        if (terms := msgspec.json.decode(data, type=Terms)).version == VERSION:
+        if (terms := msgspec.json.decode(data, type=Assignment)).version == VERSION:
             return terms
-    return Terms(VERSION, standby=True, counts={}, owners={}, workers=[])
+    return Assignment(VERSION, standby=True, counts={}, owners={}, workers=[])

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from asyncstreams._durations import DAWN
+from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._formats import Unreadable, check_version
 
 VERSION = 1
 _PREFIX = "asyncstreams:"
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 
 
 @dataclass
@@ -28,8 +28,8 @@ class Progress:
     position: int  # Everything below is finished, but for the gaps. Nothing at or above it is.
     gaps: list[tuple[int, int]] = field(default_factory=list)  # Unfinished [start, end) ranges, ascending.
     stamps: dict[int, tuple[int, int]] = field(default_factory=dict)  # Offset to (task's time, record's stamp).
-    time: int = DAWN  # The task's time at `position`.
-    high: int = DAWN  # The greatest timestamp that its sources had shown.
+    time: int = MIN_TIME  # The task's time at `position`.
+    high: int = MIN_TIME  # The greatest timestamp that its sources had shown.
     upstream: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # Each writer's last watermark.
     parked: int = 0
     timers_due: bool = False
@@ -77,7 +77,7 @@ def _deltas(numbers: list[int]) -> list[int]:
 
 
 def encode_detail(progress: Progress) -> bytes:
-    if not (progress.gaps or progress.upstream) and progress.time == progress.high == DAWN:
+    if not (progress.gaps or progress.upstream) and progress.time == progress.high == MIN_TIME:
         return b""
     detail = _Detail(
         _deltas(list(chain.from_iterable(progress.gaps))),
@@ -141,7 +141,7 @@ def decode(summary: Summary, detail: bytes) -> Progress:
 
 
 def _add_detail(progress: Progress, detail: bytes) -> None:
-    found = msgspec.msgpack.decode(zlib.decompressobj(-15).decompress(detail, _MOST_BYTES), type=_Detail)
+    found = msgspec.msgpack.decode(zlib.decompressobj(-15).decompress(detail, _MAX_BYTES), type=_Detail)
     edges = list(accumulate(found.edges))
     stamps = zip(accumulate(found.times), accumulate(found.stamps), strict=True)
     progress.gaps = list(zip(edges[::2], edges[1::2], strict=True))

@@ -26,7 +26,7 @@ _TIMED = struct.Struct(">BBq")
 _BARE_KEY = _KEY.pack(VERSION, 0)
 _UNTIMED = bytes((VERSION, NO_CLOCK))
 _BIAS = 1 << 63
-MOST_SUB_BYTES = 1024
+MAX_SUB_BYTES = 1024
 OVERHEAD = _KEY.size + _TIMED.size
 
 

@@ -8,15 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.store import stored_name
 from asyncstreams._graph import hints
-from asyncstreams._operators.edges import UNKNOWN
-from asyncstreams._operators.site import Site
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.steps import is_async
-from asyncstreams._plan import Node, Stored
+from asyncstreams._plan import UNKNOWN, Node, Stored
 from asyncstreams._policies import Policy
 from asyncstreams._scheduling.job import Operator
-from asyncstreams._store import stored_name
 
 
 class Rekeying(NamedTuple):
@@ -34,7 +33,9 @@ class Graph:
     stores: dict[str, object] = field(default_factory=dict)  # What each stored name belongs to.
     unfinished: dict[Node, str] = field(default_factory=dict)  # Why the topology cannot be built yet.
 
-    def add(self, kind: str, name: str, build: Callable[[Site], Operator] | None, *, exact: bool = False) -> Node:
+    def add(
+        self, kind: str, name: str, build: Callable[[OperatorContext], Operator] | None, *, exact: bool = False
+    ) -> Node:
         """Adds a node. A name that repeats gets a suffix, unless it must be `exact`."""
         taken = {node.name: node for node in self.nodes}
         free = next(each for each in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if each not in taken)
@@ -66,7 +67,12 @@ class Place(NamedTuple):
         return Place(self.graph, node, 0, self.key, value)
 
     def step(
-        self, kind: str, function: Any, options: Mapping[str, Any], build: Callable[[Site], Operator], value: Any
+        self,
+        kind: str,
+        function: Any,
+        options: Mapping[str, Any],
+        build: Callable[[OperatorContext], Operator],
+        value: Any,
     ) -> Place:
         if not callable(function):
             raise UsageError(
@@ -82,7 +88,9 @@ class Place(NamedTuple):
         node.policy, node.function, node.waits = policy, function, is_async(function) or bool(policy.run_in)
         return self.then(node, value)
 
-    def keeping(self, kind: str, name: object, shape: str, build: Callable[[Site], Operator], value: Any) -> Place:
+    def keeping(
+        self, kind: str, name: object, shape: str, build: Callable[[OperatorContext], Operator], value: Any
+    ) -> Place:
         """Adds a built-in step that stores rows under its name."""
         node = self.graph.add(kind, stored_name(name, f"The name of {kind}"), build, exact=True)
         self.graph.store(node, Stored(node.name, shape), node)

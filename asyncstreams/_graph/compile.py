@@ -5,14 +5,14 @@ from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import codec_for
-from asyncstreams._errors import UsageError
+from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
 from asyncstreams._graph.builder import Graph, Rekeying, require_type
-from asyncstreams._operators.edges import Repartition
+from asyncstreams._operators.repartition import Repartition
 from asyncstreams._plan import Input, Node, Plan, Stage
 from asyncstreams._resource import Resource
-from asyncstreams._settings import Settings
 
 
 def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Settings) -> Plan:

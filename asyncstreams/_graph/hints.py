@@ -9,8 +9,8 @@ from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from typing_extensions import Format, get_annotations
 
-from asyncstreams._context import Context
-from asyncstreams._operators.edges import UNKNOWN
+from asyncstreams._api.context import Context
+from asyncstreams._plan import UNKNOWN
 
 _AWAITED = {abc.Awaitable: 0, abc.Coroutine: 2}
 # From 3.14 annotations are evaluated when they are read, and one that names something missing would fail them all.

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Optional
 
+from asyncstreams._api.durations import milliseconds
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.store import stored_name
 from asyncstreams._codecs import Codec, codec_for
-from asyncstreams._durations import milliseconds
-from asyncstreams._errors import UsageError
 from asyncstreams._graph.builder import Place, require_plain, require_type
 from asyncstreams._graph.tables import GlobalTable, Table
-from asyncstreams._operators.edges import UNKNOWN
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.joins import JoinShape, JoinSide
-from asyncstreams._operators.site import Site
 from asyncstreams._operators.tables import GlobalJoin, TableJoin
-from asyncstreams._store import stored_name
+from asyncstreams._plan import UNKNOWN
 
 
 def join_table(
@@ -68,7 +68,7 @@ def join_streams(
     return first._replace(node=merged)
 
 
-def _table_codec(table: Place, site: Site) -> Codec:
+def _table_codec(table: Place, site: OperatorContext) -> Codec:
     if table.node.kind == "table":
         return codec_for(table.value, table.node.key_topic, as_json=site.host.environment.as_json)
     return codec_for(table.value, site.shelves[table.node.name].topic)

@@ -8,24 +8,24 @@ from typing import Any, Generic, Literal, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
+from asyncstreams._api.context import Context
+from asyncstreams._api.durations import Duration, seconds
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.record import GivenHeaders, Record, Timer, header_pairs
+from asyncstreams._api.store import Store
+from asyncstreams._api.windows import Hopping, Session, Sliding
 from asyncstreams._codecs import admits_none
-from asyncstreams._context import Context
-from asyncstreams._durations import Duration, seconds
-from asyncstreams._errors import UsageError
+from asyncstreams._config.settings import one_of, positive, topic_name
 from asyncstreams._graph import hints, joins, tables
 from asyncstreams._graph.builder import Place, Rekeying, check_pool, first_known, refuse_generator, require_plain
 from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream
 from asyncstreams._operators import steps
 from asyncstreams._operators.batches import MapBatch
-from asyncstreams._operators.edges import UNKNOWN, Sink
 from asyncstreams._operators.process import Process
+from asyncstreams._operators.sinks import Sink
 from asyncstreams._operators.tables import Accumulator, Aggregate
-from asyncstreams._plan import Stored
+from asyncstreams._plan import UNKNOWN, Stored
 from asyncstreams._policies import StepOptions
-from asyncstreams._record import GivenHeaders, Record, Timer, header_pairs
-from asyncstreams._settings import one_of, positive, topic_name
-from asyncstreams._store import Store
-from asyncstreams._windows import Hopping, Session, Sliding
 
 K = TypeVar("K", default=Any)
 V = TypeVar("V", default=Any)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeForm, TypeVar
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.record import Windowed
+from asyncstreams._api.windows import Session
 from asyncstreams._graph import hints
 from asyncstreams._graph.builder import Place, first_known, require_plain, require_type
-from asyncstreams._operators.edges import UNKNOWN
 from asyncstreams._operators.tables import Accumulator
 from asyncstreams._operators.windows import CHANGES, FINAL, LATE, Shape, build_windows, final_delay
-from asyncstreams._record import Windowed
-from asyncstreams._windows import Session
+from asyncstreams._plan import UNKNOWN
 
 if TYPE_CHECKING:
     from asyncstreams._graph.stream import Stream

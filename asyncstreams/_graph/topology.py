@@ -10,11 +10,11 @@ from typing import Any, Literal, Optional
 
 from typing_extensions import TypeForm, TypeVar
 
-from asyncstreams import _settings
+from asyncstreams._api.durations import Duration, seconds
+from asyncstreams._api.errors import UsageError
 from asyncstreams._app import App, run, running
 from asyncstreams._codecs import codec_for
-from asyncstreams._durations import Duration, seconds
-from asyncstreams._errors import UsageError
+from asyncstreams._config.settings import Settings, one_of, parse, resolve, topic_name
 from asyncstreams._graph.builder import Graph, Place, require_plain
 from asyncstreams._graph.compile import compile_plan
 from asyncstreams._graph.stream import Stream
@@ -22,7 +22,6 @@ from asyncstreams._graph.tables import GlobalTable, Table
 from asyncstreams._operators.tables import TopicTable
 from asyncstreams._plan import Input, Plan
 from asyncstreams._resource import Resource
-from asyncstreams._settings import Settings, one_of, topic_name
 
 K = TypeVar("K", default=str)
 V = TypeVar("V", default=Any)
@@ -38,7 +37,7 @@ class Topology:
         self._resources = [each for each in listed if isinstance(each, Resource)]
         if len(self._resources) != len(listed):
             raise UsageError(f"resources= takes a list of functions decorated with @resource, not {resources!r}.")
-        self._settings = _settings.parse(settings)
+        self._settings = parse(settings)
         self._graph = Graph()
 
     def source(
@@ -100,7 +99,7 @@ class Topology:
     def _compile(
         self, code: Mapping[str, object], environ: Mapping[str, str], flags: Mapping[str, object] | None = None
     ) -> tuple[Plan, Settings]:
-        settings = _settings.resolve(self._name, self._settings | dict(code), environ, flags)
+        settings = resolve(self._name, self._settings | dict(code), environ, flags)
         return compile_plan(self._graph, self._resources, settings), settings
 
     def _read(self, entry: Input) -> Place:

@@ -14,12 +14,12 @@ from http import HTTPStatus
 from typing import NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
-from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._api.errors import AsyncStreamsError
 
 log = logging.getLogger("asyncstreams")
 
 _LONGEST_HEAD = 32 << 10
-_MOST_CONNECTIONS = 128
+_MAX_CONNECTIONS = 128
 _TIMEOUT = 10
 _REQUEST = re.compile(rb"([A-Z]+) (?:https?://[^/ ]+)?(/[^ ?]*)\S* HTTP/1\.[01]\r\n")
 _HEADERS = (
@@ -105,7 +105,7 @@ class _Server:
             self._open.pop(writer, None)
             writer.transport.abort()
 
-        if len(self._open) >= _MOST_CONNECTIONS:  # The oldest goes, so that idle clients cannot keep a probe out.
+        if len(self._open) >= _MAX_CONNECTIONS:  # The oldest goes, so that idle clients cannot keep a probe out.
             self._open.pop(next(iter(self._open))).cancel()
         self._open[writer] = task = asyncio.create_task(self._converse(reader, writer))
         task.add_done_callback(close)

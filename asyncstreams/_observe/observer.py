@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._errors import AsyncStreamsError
 from asyncstreams._observe import offsets, survey
-from asyncstreams._observe.census import Census
 from asyncstreams._observe.meter import Meter, Reading
 from asyncstreams._observe.offsets import Offsets
 from asyncstreams._observe.phases import is_ready, membership_of, phase
 from asyncstreams._observe.sampler import Sampler
+from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import Status, Verdict
 from asyncstreams._observe.verdicts import Findings, judge
 from asyncstreams._runtime.background import Background
@@ -79,7 +79,7 @@ class Observer:
 
     def survey(self) -> tuple[Status, Reading]:
         commons, tasks, membership = self._commons, self._tasks(), membership_of(self._worker)
-        census, now, known = Census(commons, tasks), self._meter.read(tasks), self._offsets()
+        census, now, known = JobSnapshot(commons, tasks), self._meter.read(tasks), self._offsets()
         then = self._meter.earlier(now.at)
         found = Findings(
             commons,

@@ -32,7 +32,7 @@ def phase(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
     if commons.stopping.is_set():
         return Verdict("stopping", "The worker is stopping: it finishes its running calls and commits.")
     if membership is None or not worker.started.is_set():
-        doing = "opening its resources" if hasattr(commons.catalog, "layout") else "connecting to the broker"
+        doing = "opening its resources" if hasattr(commons.topics, "layout") else "connecting to the broker"
         return Verdict("starting", f"The worker is starting: it is {doing}.")
     if membership.unstable_since is not None:
         waited = duration(commons.loop.time() - membership.unstable_since)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._observe.census import Census
 from asyncstreams._observe.meter import Counts, Reading, operators_of
 from asyncstreams._observe.offsets import Offsets
+from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import PartitionStatus, StepStatus
 from asyncstreams._plan import Node, Stage
 from asyncstreams._runtime.commons import Commons
@@ -19,7 +19,7 @@ from asyncstreams._scheduling.calls import Call
 _CELLS = 96
 
 
-def steps(commons: Commons, census: Census, now: Reading, then: Reading) -> Iterator[StepStatus]:
+def steps(commons: Commons, census: JobSnapshot, now: Reading, then: Reading) -> Iterator[StepStatus]:
     span = now.at - then.at
     for stage in commons.plan.stages:
         for node in stage.nodes:
@@ -60,7 +60,7 @@ def _following(stage: Stage, node: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.name for each in (*node.children, *joins)))
 
 
-def partitions(tenure: Tenure, census: Census, offsets: Mapping[Partition, Offsets]) -> Iterator[PartitionStatus]:
+def partitions(tenure: Tenure, census: JobSnapshot, offsets: Mapping[Partition, Offsets]) -> Iterator[PartitionStatus]:
     """Leaves out the private topics of replays, while they have nothing to do."""
     readers = {reader.partition: reader for reader in tenure.task.readers} if tenure.task else {}
     restore = tenure.restoring
@@ -84,7 +84,7 @@ def _numbers(known: Offsets) -> dict[str, int]:
     return {name: getattr(known, name) for name in ("committed", "position", "end", "lag", "backlog", "parked")}
 
 
-def _active(task: Task, reader: Reader, census: Census, known: Offsets) -> PartitionStatus:
+def _active(task: Task, reader: Reader, census: JobSnapshot, known: Offsets) -> PartitionStatus:
     unfinished = reader.tracker.unfinished
     running = sorted(job.entry for job in census.calls_by_book.get(id(unfinished), ()))
     unparked = (

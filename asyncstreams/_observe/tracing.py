@@ -16,8 +16,8 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from asyncstreams._api.errors import RetryAfter
 from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers, Outgoing
-from asyncstreams._errors import RetryAfter
 from asyncstreams._observe.text import error_text, key_text, secrets_of
 from asyncstreams._runtime.background import Background
 from asyncstreams._runtime.commons import Commons

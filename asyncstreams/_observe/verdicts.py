@@ -6,7 +6,7 @@ busy CPU fills every slot. Among limits, the one that the most records wait for 
 
 from dataclasses import dataclass
 
-from asyncstreams._observe.census import Census
+from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import PartitionStatus, StepStatus, Unfinished, Verdict
 from asyncstreams._observe.text import counted, duration
 from asyncstreams._runtime.commons import Commons
@@ -26,7 +26,7 @@ _NO_PARTITIONS = "More partitions would not help."
 class Findings:
     commons: Commons
     tasks: list[Task]
-    census: Census
+    census: JobSnapshot
     steps: dict[str, StepStatus]
     partitions: list[PartitionStatus]
     rate: float
@@ -225,7 +225,7 @@ def _lanes(found: Findings) -> Verdict | None:
     return Verdict("slow_step", summary, remedy, name)
 
 
-def _stands_out(length: int, census: Census) -> bool:
+def _stands_out(length: int, census: JobSnapshot) -> bool:
     """Whether a lane has a good part of all that waits, and far more than the others have each."""
     others = len(census.activities) - 1
     usual = (census.followers + others + 1 - length) / max(1, others)

@@ -17,9 +17,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncstreams._api.errors import Reject, RetryAfter
 from asyncstreams._codecs import Pending
-from asyncstreams._errors import Reject, RetryAfter
-from asyncstreams._operators.site import Site
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.steps import Step, is_async
 from asyncstreams._scheduling.calls import Excused, gravest, unwrap
 from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator
@@ -74,7 +74,7 @@ class _Batch:
 class MapBatch(Step):
     """Records' jobs stand at it with `context` a ticket, and batches' jobs stand at its `caller`."""
 
-    def __init__(self, site: Site, function: Callable[[list[Any]], Any], size: int, wait: float) -> None:
+    def __init__(self, site: OperatorContext, function: Callable[[list[Any]], Any], size: int, wait: float) -> None:
         super().__init__(site, function if is_async(function) else partial(_exhaust, function))
         self.caller = _Caller(site, self)
         self.waits = False
@@ -168,7 +168,7 @@ class MapBatch(Step):
 
 
 class _Caller(Step):
-    def __init__(self, site: Site, step: MapBatch) -> None:
+    def __init__(self, site: OperatorContext, step: MapBatch) -> None:
         super().__init__(site, step.function, twin=step)
         self.waits = True
         self.latencies = step.latencies

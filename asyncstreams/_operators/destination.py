@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from functools import cache
 
+from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers, Partition
-from asyncstreams._durations import NEVER
 from asyncstreams._formats.names import murmur2
 from asyncstreams._scheduling.job import Job
 
-_MOST_KEYS = 150_000
+_MAX_KEYS = 150_000
 _LONGEST_KEY = 128
 
 
@@ -33,8 +33,12 @@ class Destination:
         self._wall = wall
         self._compacted = "compact" in config.get("cleanup.policy", "")
         checked = config.get("message.timestamp.type") != "LogAppendTime"
-        self._most_ahead = min(NEVER, int(config.get("message.timestamp.after.max.ms", NEVER)) if checked else NEVER)
-        self._most_behind = min(NEVER, int(config.get("message.timestamp.before.max.ms", NEVER)) if checked else NEVER)
+        self._most_ahead = min(
+            MAX_TIME, int(config.get("message.timestamp.after.max.ms", MAX_TIME)) if checked else MAX_TIME
+        )
+        self._most_behind = min(
+            MAX_TIME, int(config.get("message.timestamp.before.max.ms", MAX_TIME)) if checked else MAX_TIME
+        )
         self.latest = -1  # Timestamps from 0 to this need no closer look.
 
     def resize(self, partitions: int) -> None:
@@ -66,7 +70,7 @@ class Destination:
             return self._place_keyless(job)
         number = murmur2(key) % len(self.partitions)
         if len(key) <= _LONGEST_KEY:
-            if len(self.placed) >= _MOST_KEYS:
+            if len(self.placed) >= _MAX_KEYS:
                 self.placed.clear()
             self.placed[key] = number
         return number
@@ -89,6 +93,6 @@ class Destination:
                 f"The event time is {abs(timestamp - now) / 1000:,.0f} s {side} the present, which is more than "
                 f"message.timestamp.{side}.max.ms of {self.topic} allows."
             )
-        if self._most_behind == NEVER:
+        if self._most_behind == MAX_TIME:
             self.latest = latest
         return timestamp

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from asyncstreams._codecs import codec_for
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, JoinRow, Row, number_at, ordered
-from asyncstreams._operators.site import Site
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.stateful import Expiring, write
 from asyncstreams._scheduling.job import ROOT, Item, Job, Operator
 from asyncstreams._state.keyed import KeyState
@@ -34,7 +34,7 @@ class JoinSide(Expiring):
 
     late_warning = "Step %s got a late record, %g s behind event time (%d so far). Raise grace, or matches are missed."
 
-    def __init__(self, site: Site, shape: JoinShape, side: int) -> None:
+    def __init__(self, site: OperatorContext, shape: JoinShape, side: int) -> None:
         super().__init__(site, shape.name)
         topic = self.shelf.topic
         self._codecs = (codec_for(shape.types[0], f"{topic}.left"), codec_for(shape.types[1], f"{topic}.right"))

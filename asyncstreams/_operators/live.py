@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from asyncstreams._record import HeaderPairs, Record
+from asyncstreams._api.record import HeaderPairs, Record
 from asyncstreams._scheduling.job import Item, Job
 
 

@@ -19,9 +19,9 @@ from inspect import isawaitable
 from queue import SimpleQueue
 from typing import Any
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
 from asyncstreams._operators import child
-from asyncstreams._operators.site import Host
+from asyncstreams._operators.context import Host
 from asyncstreams._scope import SCOPE
 
 _DEFAULT_THREADS = 128

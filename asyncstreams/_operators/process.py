@@ -9,25 +9,25 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
+from asyncstreams._api.context import Context, KeyValue
+from asyncstreams._api.durations import MAX_TIME, Duration, epoch_ms, milliseconds, utc
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.record import GivenHeaders, Timer, header_pairs
+from asyncstreams._api.store import Store
 from asyncstreams._codecs import Codec, codec_for
-from asyncstreams._context import Context, KeyValue
-from asyncstreams._durations import NEVER, Duration, epoch_ms, milliseconds, utc
-from asyncstreams._errors import UsageError
 from asyncstreams._formats import names, rows
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
 from asyncstreams._operators.remote import run_remotely, snapshot
-from asyncstreams._operators.site import Site
 from asyncstreams._operators.stateful import check_size, state_of, write
 from asyncstreams._operators.steps import Step
-from asyncstreams._record import GivenHeaders, Timer, header_pairs
 from asyncstreams._scheduling.job import Item, Job, Operator
-from asyncstreams._state.keyed import Shelf
-from asyncstreams._store import Store
+from asyncstreams._state.keyed import StoreInfo
 
 
 class BoundStore(NamedTuple):
-    shelf: Shelf
+    shelf: StoreInfo
     codec: Codec
     ttl: int | None
 
@@ -38,7 +38,11 @@ class BoundStore(NamedTuple):
 
 class Process(Step):
     def __init__(
-        self, site: Site, function: Callable[..., Any], stores: Sequence[Store[Any]], twin: "Process | None" = None
+        self,
+        site: OperatorContext,
+        function: Callable[..., Any],
+        stores: Sequence[Store[Any]],
+        twin: "Process | None" = None,
     ) -> None:
         self._remote = site.node.policy.run_in == "process"
         super().__init__(site, partial(run_remotely, function) if self._remote else function, twin)
@@ -52,7 +56,7 @@ class Process(Step):
         self.wall = site.host.environment.wall
         self.on_timer: OnTimer | None = None
 
-    def with_timers(self, site: Site, on_timer: Callable[..., Any] | None) -> "Process":
+    def with_timers(self, site: OperatorContext, on_timer: Callable[..., Any] | None) -> "Process":
         if on_timer and self.timers:
             self.on_timer = self.timers.on_due = OnTimer(site, on_timer, list(self.stores), self)
         return self
@@ -113,7 +117,7 @@ class LiveContext(Context[Any]):
         self._job = job
         self._item = item
         self._emitted: list[Item] = []
-        self._writes: dict[bytes, tuple[Shelf, Row | None]] = {}
+        self._writes: dict[bytes, tuple[StoreInfo, Row | None]] = {}
         self._open = True
 
     @property
@@ -162,14 +166,14 @@ class LiveContext(Context[Any]):
     def _closed(self) -> UsageError:
         return UsageError(f"The context of step {self._step.name} was used after its handler had returned.")
 
-    def _timer(self, name: str) -> tuple[Shelf, bytes]:
+    def _timer(self, name: str) -> tuple[StoreInfo, bytes]:
         shelf = self._step.timers
         if not self._open:
             raise self._closed()
         if shelf is None:
             raise UsageError(f"Step {self._step.name} uses timers. Give it process(..., on_timer=..., name=...).")
-        if not isinstance(name, str) or len(name.encode()) > rows.MOST_SUB_BYTES:
-            raise UsageError(f"A timer's name is text of at most {rows.MOST_SUB_BYTES} bytes, not {name!r:.80}")
+        if not isinstance(name, str) or len(name.encode()) > rows.MAX_SUB_BYTES:
+            raise UsageError(f"A timer's name is text of at most {rows.MAX_SUB_BYTES} bytes, not {name!r:.80}")
         slot = shelf.prefix + name.encode()
         state_of(self._job)
         check_size(self._job, shelf, slot, bytes(64))
@@ -207,7 +211,7 @@ class _LiveValue(KeyValue[Any]):
             context._writes[shelf.prefix] = (shelf, (data, NO_CLOCK, 0))
         else:
             start = job.stamp if job.stamp >= 0 else context._item.timestamp
-            context._writes[shelf.prefix] = (shelf, (data, EVENT, min(NEVER - 1, start + ttl)))
+            context._writes[shelf.prefix] = (shelf, (data, EVENT, min(MAX_TIME - 1, start + ttl)))
 
     def delete(self) -> None:
         context, shelf = self._context, self._store.shelf

@@ -5,11 +5,11 @@ from copy import deepcopy
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from asyncstreams._context import Context, KeyValue
-from asyncstreams._durations import Duration
-from asyncstreams._errors import UsageError
-from asyncstreams._record import GivenHeaders, header_pairs
-from asyncstreams._store import Store
+from asyncstreams._api.context import Context, KeyValue
+from asyncstreams._api.durations import Duration
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.record import GivenHeaders, header_pairs
+from asyncstreams._api.store import Store
 
 
 class RemoteContext(Context[Any]):

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from asyncstreams._api.errors import Reject
 from asyncstreams._codecs import Codec
-from asyncstreams._errors import Reject
 from asyncstreams._formats.rows import Row
-from asyncstreams._operators.site import Site
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._scheduling.job import Item, Job, Operator
-from asyncstreams._state.keyed import KeyState, Shelf
+from asyncstreams._state.keyed import KeyState, StoreInfo
 
 
 class Due(NamedTuple):
@@ -27,7 +27,7 @@ def state_of(job: Job) -> KeyState:
     return job.state
 
 
-def check_size(job: Job, shelf: Shelf, slot: bytes, value: bytes) -> None:
+def check_size(job: Job, shelf: StoreInfo, slot: bytes, value: bytes) -> None:
     if len(value) + len(slot) + len(job.key or b"") > shelf.limit:
         raise ValueError(
             f"The state in {shelf.name} takes {len(value):,} bytes, and its changelog takes at most {shelf.limit:,}. "
@@ -35,7 +35,7 @@ def check_size(job: Job, shelf: Shelf, slot: bytes, value: bytes) -> None:
         )
 
 
-def write(job: Job, state: KeyState, shelf: Shelf, slot: bytes, row: Row | None) -> None:
+def write(job: Job, state: KeyState, shelf: StoreInfo, slot: bytes, row: Row | None) -> None:
     """Sets or deletes a row, as an effect of the job."""
     if row is not None and len(row[0]) + len(slot) + len(job.key or b"") > shelf.limit:
         check_size(job, shelf, slot, row[0])
@@ -53,7 +53,7 @@ class Stateful(Operator):
     codec: Codec
     late_warning = "Step %s left out a late record, %g s behind event time (%d so far). Raise grace to count it."
 
-    def __init__(self, site: Site, name: str | None = None) -> None:
+    def __init__(self, site: OperatorContext, name: str | None = None) -> None:
         super().__init__(*site.identity)
         self.shelf = site.shelves[name or site.node.name]
         self.prefix = self.shelf.prefix
@@ -89,7 +89,7 @@ class Stateful(Operator):
 class OnDue(Operator):
     """Hands a row that has fallen due back to the operator that wrote it."""
 
-    def __init__(self, site: Site, owner: "Expiring") -> None:
+    def __init__(self, site: OperatorContext, owner: "Expiring") -> None:
         super().__init__(*site.identity)
         self._owner = owner
 
@@ -107,7 +107,7 @@ class OnDue(Operator):
 
 
 class Expiring(Stateful):
-    def __init__(self, site: Site, name: str | None = None) -> None:
+    def __init__(self, site: OperatorContext, name: str | None = None) -> None:
         super().__init__(site, name)
         self.shelf.on_due = OnDue(site, self)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from asyncstreams._codecs import Codec, by_own_type, codec_for
 from asyncstreams._operators import pools
-from asyncstreams._operators.edges import UNKNOWN
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
-from asyncstreams._operators.site import Site
+from asyncstreams._plan import UNKNOWN
 from asyncstreams._scheduling.adaptive import AdaptiveLimit
 from asyncstreams._scheduling.calls import Call
 from asyncstreams._scheduling.gates import Gate
@@ -25,7 +25,7 @@ def is_async(function: Any) -> bool:
 class Step(Call):
     """A call with the step options applied. A `twin` is another function of the same step, and shares its limits."""
 
-    def __init__(self, site: Site, function: Callable[..., Any], twin: "Step | None" = None) -> None:
+    def __init__(self, site: OperatorContext, function: Callable[..., Any], twin: "Step | None" = None) -> None:
         super().__init__(*site.identity)
         host, policy = site.host, site.node.policy
         self.policy, self.timeout, self.tag = policy, policy.timeout, site.tag
@@ -54,7 +54,7 @@ class Step(Call):
 
 
 class Map(Step):
-    def __init__(self, site: Site, function: Callable[[Any], Any]) -> None:
+    def __init__(self, site: OperatorContext, function: Callable[[Any], Any]) -> None:
         super().__init__(site, function)
         self.maps = True
 
@@ -83,7 +83,7 @@ class ForEach(Step):
 class FlatMap(Step):
     """The results are gathered inside the call, so that its timeout and retries cover a generator's whole run."""
 
-    def __init__(self, site: Site, function: Callable[[Any], Any]) -> None:
+    def __init__(self, site: OperatorContext, function: Callable[[Any], Any]) -> None:
         super().__init__(site, partial(_gather_async if is_async(function) else _gather, function))
 
     def deliver(self, job: Job, item: Item, result: list[Any]) -> Operator | None:
@@ -113,7 +113,7 @@ def _listed(results: Any) -> list[Any]:
 
 
 class Branch(Step):
-    def __init__(self, site: Site, predicates: Sequence[Callable[[Any], Any]]) -> None:
+    def __init__(self, site: OperatorContext, predicates: Sequence[Callable[[Any], Any]]) -> None:
         super().__init__(site, partial(_first_match, predicates, 0))
         self._ports: list[Operator | None] = []
 
@@ -140,7 +140,7 @@ async def _await_match(predicates: Sequence[Callable[[Any], Any]], number: int, 
 
 
 class KeyBy(Step):
-    def __init__(self, site: Site, function: Callable[[Any], Any], key: Any) -> None:
+    def __init__(self, site: OperatorContext, function: Callable[[Any], Any], key: Any) -> None:
         super().__init__(site, function)
         topic = next((child.topic for child in site.node.children if child.topic), site.node.name)
         self._codec = None if key is UNKNOWN else codec_for(key, topic, is_key=True)
@@ -157,22 +157,9 @@ class KeyBy(Step):
 
 
 class Records(Operator):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: OperatorContext) -> None:
         super().__init__(*site.identity)
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         item.value = LiveRecord(job, item.child(item.value, b""))
         return self.next
-
-
-class Fan(Operator):
-    """Stands where one stream is used several times."""
-
-    def __init__(self, index: int, targets: list[Operator]) -> None:
-        super().__init__("fan-out", index, "stop")
-        self._targets = targets
-
-    def apply(self, job: Job, item: Item) -> Operator | None:
-        for target in self._targets:
-            job.fork(target, item.child(item.value, b""))
-        return None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from asyncstreams._codecs import Codec, codec_for
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, ordered
-from asyncstreams._operators.site import Site
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.stateful import Expiring, Stateful, write
 from asyncstreams._plan import Input, Node, Stage
 from asyncstreams._scheduling.job import Item, Job, Operator
@@ -30,7 +30,7 @@ class Accumulator(NamedTuple):
 
 
 class Aggregate(Stateful):
-    def __init__(self, site: Site, accumulator: Accumulator) -> None:
+    def __init__(self, site: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(site)
         self.codec = codec_for(accumulator.type, self.shelf.topic)
         self._fold = accumulator.fold
@@ -56,7 +56,7 @@ class TopicTable(Expiring):
     and it replaces the key's value when it falls due.
     """
 
-    def __init__(self, site: Site, entry: Input) -> None:
+    def __init__(self, site: OperatorContext, entry: Input) -> None:
         super().__init__(site)
         self.codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
         self._versioned = _reads_repartition(site.stage)
@@ -95,7 +95,7 @@ def _reads_repartition(stage: Stage) -> bool:
 class Lookup(Operator):
     """Pairs a record with a table's value, which a subclass finds."""
 
-    def __init__(self, site: Site, codec: Codec, keep_unmatched: bool) -> None:
+    def __init__(self, site: OperatorContext, codec: Codec, keep_unmatched: bool) -> None:
         super().__init__(*site.identity)
         self._codec = codec
         self._keep_unmatched = keep_unmatched
@@ -114,7 +114,9 @@ class Lookup(Operator):
 
 
 class TableJoin(Lookup):
-    def __init__(self, site: Site, table: Node, codec: Callable[[Site], Codec], keep_unmatched: bool) -> None:
+    def __init__(
+        self, site: OperatorContext, table: Node, codec: Callable[[OperatorContext], Codec], keep_unmatched: bool
+    ) -> None:
         super().__init__(site, codec(site), keep_unmatched)
         self._prefix = site.shelves[table.name].prefix
         self._versioned = table.kind == "table" and _reads_repartition(site.stage)
@@ -128,7 +130,7 @@ class TableJoin(Lookup):
 
 class GlobalJoin(Lookup):
     def __init__(
-        self, site: Site, table: Node, entry: Input, on: Callable[[Any], Any] | None, keep_unmatched: bool
+        self, site: OperatorContext, table: Node, entry: Input, on: Callable[[Any], Any] | None, keep_unmatched: bool
     ) -> None:
         codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
         super().__init__(site, codec, keep_unmatched)

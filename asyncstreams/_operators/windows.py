@@ -8,17 +8,17 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
+from asyncstreams._api.durations import utc
+from asyncstreams._api.record import Windowed
+from asyncstreams._api.windows import Hopping, Session, Sliding
 from asyncstreams._codecs import codec_for
-from asyncstreams._durations import utc
 from asyncstreams._formats import names
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, number_at, ordered
-from asyncstreams._operators.site import Site
+from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.stateful import Expiring, write
 from asyncstreams._operators.tables import Accumulator
-from asyncstreams._record import Windowed
 from asyncstreams._scheduling.job import Item, Job, Operator
 from asyncstreams._state.keyed import KeyState
-from asyncstreams._windows import Hopping, Session, Sliding
 
 CHANGES, FINAL, LATE = range(3)
 Shape = Hopping | Sliding | Session
@@ -27,7 +27,7 @@ Shape = Hopping | Sliding | Session
 class Windows(Expiring):
     """A row's sub starts with the window's end, so a key's windows are in order."""
 
-    def __init__(self, site: Site, accumulator: Accumulator) -> None:
+    def __init__(self, site: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(site)
         self.codec = codec_for(accumulator.type, self.shelf.topic)
         self.accumulator = accumulator
@@ -69,7 +69,7 @@ class Windows(Expiring):
 
 
 class HoppingWindows(Windows):
-    def __init__(self, site: Site, accumulator: Accumulator, shape: Hopping) -> None:
+    def __init__(self, site: OperatorContext, accumulator: Accumulator, shape: Hopping) -> None:
         super().__init__(site, accumulator)
         self._size, self._step, self._grace = shape._size, shape._step, shape._grace
         self._fold_in = accumulator.add
@@ -116,7 +116,7 @@ class HoppingWindows(Windows):
 class SessionWindows(Windows):
     """The sub is the end and then the start. Open sessions never overlap, so that is the order of both."""
 
-    def __init__(self, site: Site, accumulator: Accumulator, shape: Session) -> None:
+    def __init__(self, site: OperatorContext, accumulator: Accumulator, shape: Session) -> None:
         super().__init__(site, accumulator)
         self._gap = shape._gap
         self._open_for = shape._gap + shape._grace + self.lag + 1
@@ -168,7 +168,7 @@ class SlidingWindows(Windows):
     record came after some of its windows had closed, is no window and gives no result.
     """
 
-    def __init__(self, site: Site, accumulator: Accumulator, shape: Sliding) -> None:
+    def __init__(self, site: OperatorContext, accumulator: Accumulator, shape: Sliding) -> None:
         super().__init__(site, accumulator)
         self._size = shape._size
         self._open_for = shape._grace + self.lag + 1
@@ -223,7 +223,7 @@ class SlidingWindows(Windows):
         return previous if previous is not None and previous.startswith(self.prefix) else None
 
 
-def build_windows(site: Site, accumulator: Accumulator, shape: Shape) -> Windows:
+def build_windows(site: OperatorContext, accumulator: Accumulator, shape: Shape) -> Windows:
     if isinstance(shape, Hopping):
         return HoppingWindows(site, accumulator, shape)
     if isinstance(shape, Sliding):

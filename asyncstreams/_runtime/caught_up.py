@@ -6,7 +6,7 @@ from asyncstreams._runtime.commons import Commons
 
 
 async def end_offsets(commons: Commons, *, repartitions: bool) -> dict[Partition, int]:
-    layout = commons.catalog.layout
+    layout = commons.topics.layout
     topics = [
         topic
         for topic, feed in layout.feeds.items()
@@ -31,7 +31,7 @@ async def catch_up(commons: Commons, ends: dict[Partition, int]) -> None:
 
 async def _reach(commons: Commons, ends: dict[Partition, int]) -> None:
     # A topic that a pattern had matched may be deleted meanwhile.
-    while ends := {at: end for at, end in ends.items() if at.topic in commons.catalog.layout.feeds}:
+    while ends := {at: end for at, end in ends.items() if at.topic in commons.topics.layout.feeds}:
         commits = await commons.outage.outlast(lambda: commons.broker.committed(list(ends)))
         if all(partition in commits and _done(commits[partition], end) for partition, end in ends.items()):
             return

@@ -11,21 +11,21 @@ from typing import Any, Protocol
 
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._codecs import Pending
-from asyncstreams._environment import Environment
+from asyncstreams._config.environment import Environment
+from asyncstreams._config.settings import Settings
 from asyncstreams._operators.destination import Destination
 from asyncstreams._plan import Node, Plan, Stage
 from asyncstreams._policies import Breaker, Limit
 from asyncstreams._runtime.background import Outage
-from asyncstreams._runtime.catalog import Catalog
 from asyncstreams._runtime.program import Program
 from asyncstreams._scheduling.gates import Circuits, Gate
 from asyncstreams._scheduling.job import Job, Operator
 from asyncstreams._scheduling.limits import Limiter
 from asyncstreams._scheduling.slots import Slots
 from asyncstreams._scheduling.turns import Turns
-from asyncstreams._settings import Settings
 from asyncstreams._state.cache import Offload
-from asyncstreams._state.whole import WholeTable
+from asyncstreams._state.global_store import GlobalStore
+from asyncstreams._topics.internal import InternalTopics
 
 log = logging.getLogger("asyncstreams")
 
@@ -77,14 +77,14 @@ class Commons:
         self.environment = environment
         self.loop = asyncio.get_running_loop()
         self.broker = environment.broker(settings)
-        self.catalog = Catalog(self.broker, plan, settings, environment.random)
+        self.topics = InternalTopics(self.broker, plan, settings, environment.random)
         self.outage = Outage()
         self.resources: dict[Any, Any] = {}
         self.slots = Slots(settings.concurrency, self, contextvars.copy_context(), environment.stopwatch, self.fail)
         self.turns = Turns(self.slots)
         self.buffer = Buffer(settings.buffer_records, settings.buffer_bytes)
         self.programs: dict[Stage, Program] = {}
-        self.global_tables: dict[Node, WholeTable] = {}
+        self.global_tables: dict[Node, GlobalStore] = {}
         self.gates: list[Gate] = []
         self.limiters: dict[Limit, tuple[Limiter, dict[Stage, None]]] = {}
         self.breakers: dict[Breaker, Circuits] = {}
@@ -109,7 +109,7 @@ class Commons:
 
     def destination(self, topic: str) -> Destination:
         if topic not in self._destinations:
-            counts, configs = self.catalog.layout.counts, self.catalog.configs
+            counts, configs = self.topics.layout.counts, self.topics.configs
             if topic not in counts or topic not in configs:
                 raise Pending(partial(self._look_up, topic))
             self._destinations[topic] = Destination(topic, counts[topic], configs[topic], self.environment.wall)
@@ -117,11 +117,11 @@ class Commons:
 
     def follow_growth(self) -> None:
         for topic, destination in self._destinations.items():
-            if (count := self.catalog.layout.counts.get(topic, 0)) > len(destination.partitions):
+            if (count := self.topics.layout.counts.get(topic, 0)) > len(destination.partitions):
                 destination.resize(count)
 
     def limiter(self, limit: Limit, job: Job | None) -> Limiter:
-        feed = job and self.catalog.layout.feeds.get(job.partition.topic)
+        feed = job and self.topics.layout.feeds.get(job.partition.topic)
         return self.stage_limiter(limit, feed.stage if feed else None)
 
     def stage_limiter(self, limit: Limit, stage: Stage | None) -> Limiter:
@@ -176,10 +176,10 @@ class Commons:
 
         async def look() -> None:
             counts = await self.broker.topics()
-            spec = self.catalog.sink_spec(self.catalog.layout, topic)
-            await self.catalog.ensure([spec], counts)
+            spec = self.topics.sink_spec(self.topics.layout, topic)
+            await self.topics.ensure([spec], counts)
             count = counts.get(topic, spec.partitions)
-            self._destinations[topic] = Destination(topic, count, self.catalog.configs[topic], self.environment.wall)
+            self._destinations[topic] = Destination(topic, count, self.topics.configs[topic], self.environment.wall)
 
         async with self._looking_up:
             if topic not in self._destinations:

@@ -113,13 +113,13 @@ class Dispatcher:
         return not reader.inbox
 
     def _pump_in_time(self, timeline: Timeline, scope: Scope, context: Context, pristine: Context) -> None:
-        task, slots, clock, agenda = self._task, self._slots, timeline.clock, timeline.agenda
-        state, stopwatch, wall_agenda = task.state, slots.stopwatch, timeline.wall_agenda
+        task, slots, clock, timers = self._task, self._slots, timeline.clock, timeline.timers
+        state, stopwatch, wall_timers = task.state, slots.stopwatch, timeline.wall_timers
         timeline.wall_time = task.commons.environment.wall()
         while not self.waiting:
-            due = agenda.earliest <= clock.time or wall_agenda.earliest <= timeline.wall_time
+            due = timers.earliest <= clock.time or wall_timers.earliest <= timeline.wall_time
             if due and state is not None and not timeline.recovering:
-                held = self._tick(timeline, state, EVENT if agenda.earliest <= clock.time else WALL)
+                held = self._tick(timeline, state, EVENT if timers.earliest <= clock.time else WALL)
             elif (reader := timeline.choose()) is None:
                 break
             elif isinstance(job := reader.head, Job):
@@ -146,18 +146,18 @@ class Dispatcher:
     def _tick(self, timeline: Timeline, state: State, clock: int) -> bool:
         """Sends an empty job down the lane of the next key that has something due, so that it fires in its turn."""
         task = self._task
-        agenda, time = (
-            (timeline.agenda, timeline.clock.time) if clock == EVENT else (timeline.wall_agenda, timeline.wall_time)
+        timers, time = (
+            (timeline.timers, timeline.clock.time) if clock == EVENT else (timeline.wall_timers, timeline.wall_time)
         )
-        if (entry := agenda.peek(time)) is None:
-            if agenda.needs_page(time):
+        if (entry := timers.peek(time)) is None:
+            if timers.needs_page(time):
                 self.wait_for(state.turn_page(clock))
             return False
         due, key = entry
         if (found := state.find(key)) is None:
-            self._load(state, key, agenda.soonest(time, 2000))
+            self._load(state, key, timers.soonest(time, 2000))
             return False
-        agenda.pop()
+        timers.pop()
         now, first = timeline.clock.time, task.readers[0]
         item = Item(None, key, first.source.key_codec, now, ())
         job = Job(task, task.id, None, key, None, item, [], key if first.keyed else first.lane, state=found, time=now)

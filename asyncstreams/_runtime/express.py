@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncstreams._broker.protocol import RECORD_OVERHEAD
 from asyncstreams._operators.destination import Destination, headers_size
-from asyncstreams._operators.edges import Sink, passed_on
+from asyncstreams._operators.sinks import Sink, passed_on
 from asyncstreams._operators.steps import Map
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._scheduling.job import Item, Job, Operator, size_of

@@ -2,15 +2,15 @@
 
 from types import TracebackType
 
-from asyncstreams._errors import RecordError
+from asyncstreams._api.errors import RecordError
+from asyncstreams._api.record import DeadLetter, Record
 from asyncstreams._formats import Unreadable, letters
 from asyncstreams._operators.stateful import StillLate
-from asyncstreams._record import DeadLetter, Record
 from asyncstreams._runtime.commons import Commons
 from asyncstreams._scheduling.calls import unwrap
 from asyncstreams._scheduling.job import SUSPENDED, Job, Operator
 
-_MOST_ERROR_TEXT = 2000
+_MAX_ERROR_TEXT = 2000
 
 
 def give_up(commons: Commons, job: Job, operator: Operator, error: BaseException, attempts: int) -> Operator | None:
@@ -58,7 +58,7 @@ def _lengthen_streak(operator: Operator) -> int:
     return count
 
 
-def describe(error: BaseException, most: int = _MOST_ERROR_TEXT) -> str:
+def describe(error: BaseException, most: int = _MAX_ERROR_TEXT) -> str:
     try:
         text = str(error)
     except Exception:

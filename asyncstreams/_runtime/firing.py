@@ -6,10 +6,10 @@ from asyncstreams._broker.protocol import Partition
 from asyncstreams._formats.rows import EVENT, WALL
 from asyncstreams._operators.stateful import Due
 from asyncstreams._scheduling.job import Item, Job
-from asyncstreams._state.keyed import KeyState, Shelf, split
+from asyncstreams._state.keyed import KeyState, StoreInfo, split
 
 
-def timer_before(job: Job, state: KeyState, task: Partition, shelves: Mapping[bytes, Shelf]) -> Job:
+def timer_before(job: Job, state: KeyState, task: Partition, shelves: Mapping[bytes, StoreInfo]) -> Job:
     """A job for the key's first row that is due before `job`, or else `job` itself."""
     slot = state.next_due(EVENT, job.time) or (state.next_due(WALL, job.wall) if job.wall else None)
     if slot is None:

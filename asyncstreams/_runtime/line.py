@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from asyncstreams._broker.protocol import RECORD_OVERHEAD
 from asyncstreams._operators.destination import headers_size
-from asyncstreams._operators.edges import Sink, Source, passed_on
+from asyncstreams._operators.sinks import Sink, passed_on
+from asyncstreams._operators.sources import Source
 from asyncstreams._operators.steps import Filter, ForEach, Map, Step
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from asyncstreams._api.errors import NotLocal, UsageError
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._codecs import Pending, codec_for
-from asyncstreams._errors import NotLocal, UsageError
 from asyncstreams._formats.names import murmur2
 from asyncstreams._operators.process import Process
 from asyncstreams._operators.stateful import Stateful
@@ -44,7 +44,7 @@ async def _in_global_table(worker: Worker, node: Node, key: Any) -> Any:
 async def _in_stage(worker: Worker, stage: Stage, name: str, key: Any) -> Any:
     commons, membership = worker.commons, worker.membership
     program, topic = commons.programs[stage], stage.topics[0]
-    shelf, count = program.shelves[name], commons.catalog.layout.counts[topic]
+    shelf, count = program.shelves[name], commons.topics.layout.counts[topic]
     raw = shelf.key_codec.encode(key)
     home = Partition(topic, murmur2(raw) % count)
     local = [task for task in membership.tasks() if task.stage is stage]

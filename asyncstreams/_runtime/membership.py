@@ -13,14 +13,14 @@ from pathlib import Path
 
 from asyncstreams._broker.protocol import Consumer, Fetched, Partition, Share
 from asyncstreams._formats import membership
-from asyncstreams._formats.membership import Offer, Terms
+from asyncstreams._formats.membership import Assignment, Subscription
 from asyncstreams._runtime.background import Background
 from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.layout import Feed
-from asyncstreams._runtime.plain import PlainCommitter
+from asyncstreams._runtime.plain import AtLeastOnceCommitter
 from asyncstreams._runtime.task import Task
 from asyncstreams._runtime.tenure import Stale, Tenure
 from asyncstreams._scheduling import assignor
+from asyncstreams._topics.layout import Feed
 
 log = logging.getLogger("asyncstreams")
 
@@ -31,13 +31,13 @@ _STORM = 20  # Rebalances within a minute.
 
 class Membership:
     consumer: Consumer
-    plain: PlainCommitter
+    plain: AtLeastOnceCommitter
 
     def __init__(self, commons: Commons, directory: Path, tables_loaded: Callable[[], Awaitable[None]]) -> None:
         self.directory = directory
         self.tables_loaded = tables_loaded
         self.tenures: dict[Partition, Tenure] = {}
-        self.terms: Terms | None = None
+        self.terms: Assignment | None = None
         self.stable = asyncio.Event()
         self.took_charge = asyncio.Event()  # Set when workers of another deploy may just have had the tasks.
         self.unstable_since: float | None = commons.loop.time()
@@ -54,7 +54,7 @@ class Membership:
         self._recent: list[float] = []
 
     async def join(self) -> None:
-        commons, layout = self._commons, self._commons.catalog.layout
+        commons, layout = self._commons, self._commons.topics.layout
         partitions = layout.partitions(layout.inputs)
         begun = set()
         if commons.settings.offset_reset != "earliest":
@@ -66,17 +66,17 @@ class Membership:
         }
         self.unstarted = {partition for partition in partitions if partition.topic not in begun}
         self.consumer = await commons.broker.consumer(self)
-        self.plain = PlainCommitter(commons, self.consumer, self._plain_tasks)
+        self.plain = AtLeastOnceCommitter(commons, self.consumer, self._plain_tasks)
         self.subscribe()
         self._background.start(self._keep_polling())
 
     def subscribe(self) -> None:
-        self.consumer.subscribe(list(self._commons.catalog.layout.feeds))
+        self.consumer.subscribe(list(self._commons.topics.layout.feeds))
 
     @property
     def overlooked(self) -> bool:
         """Whether the leader knew of fewer source partitions than there are, so that some have no owner."""
-        layout, terms = self._commons.catalog.layout, self.terms
+        layout, terms = self._commons.topics.layout, self.terms
         if terms is None or terms.standby or not self.stable.is_set():
             return False
         sources = (topic for topic in layout.inputs if layout.feeds[topic].input.kind != "repartition")
@@ -107,9 +107,9 @@ class Membership:
             await self._background.stop()
 
     def describe(self) -> bytes:
-        commons, layout = self._commons, self._commons.catalog.layout
+        commons, layout = self._commons, self._commons.topics.layout
         owned = [(task.topic, task.number) for task in self.tenures]
-        offer = Offer(
+        offer = Subscription(
             membership.VERSION,
             layout.fingerprint,
             self._started,
@@ -150,7 +150,7 @@ class Membership:
         self.terms = terms
         wanted = self._tasks_in(share)
         self._offered.check_partitions(self._offered.counts | terms.counts)
-        self._commons.catalog.layout.counts |= terms.counts
+        self._commons.topics.layout.counts |= terms.counts
         for task, tenure in list(self.tenures.items()):
             # One that is still being taken over may have read progress that another worker has since moved on.
             if list(wanted.get(task, ())) != list(tenure.feeds) or not (unbroken or tenure.task):
@@ -180,7 +180,7 @@ class Membership:
             for task in sorted(partition for partition in given if partition.topic == unit[0])
         }
 
-    def _divide(self, wanted: Mapping[Partition, dict[Partition, Feed]], terms: Terms) -> None:
+    def _divide(self, wanted: Mapping[Partition, dict[Partition, Feed]], terms: Assignment) -> None:
         commons, layout = self._commons, self._offered
         commons.buffer.divide(len(wanted))
         for stage, units in zip(layout.plan.stages, layout.units, strict=True):
@@ -188,7 +188,7 @@ class Membership:
             commons.tasks_per_stage[stage] = (own, max(own, sum(terms.counts.get(unit[0], 0) for unit in units)))
         commons.split_limits()
 
-    def _report(self, terms: Terms) -> None:
+    def _report(self, terms: Assignment) -> None:
         self.rebalances += 1
         now = self._commons.loop.time()
         self._recent = [*(when for when in self._recent[-_STORM:] if when > now - 60), now]

@@ -41,7 +41,7 @@ class Outbox:
             self._hold(False)
 
 
-class Cadence:
+class CommitTimer:
     """Says when to commit: an interval after the last time, and only if something has changed."""
 
     def __init__(self, interval: float) -> None:

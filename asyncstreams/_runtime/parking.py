@@ -18,14 +18,14 @@ import asyncio
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from asyncstreams._durations import DAWN, NEVER
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._formats import Unreadable, rows
 from asyncstreams._formats.rows import PARKED_KEY, PARKED_RECORD, ParkedQueue, ParkedRecord, ordered
-from asyncstreams._runtime.layout import PARKED
 from asyncstreams._runtime.reader import Copy, Reader
 from asyncstreams._scheduling.job import Job
 from asyncstreams._state.cache import State
 from asyncstreams._state.keyed import KeyState
+from asyncstreams._topics.layout import PARKED
 
 if TYPE_CHECKING:
     from asyncstreams._runtime.task import Task
@@ -43,8 +43,8 @@ class Parking:
         self._state = state
         self._shelf = state.shelves[PARKED.encode()]
         self._queue_slot = self._shelf.prefix
-        self._saved_floor = DAWN if self.count else NEVER
-        self._unsaved_floors = [NEVER, NEVER]  # Of the sealed commit, and of the open one.
+        self._saved_floor = MIN_TIME if self.count else MAX_TIME
+        self._unsaved_floors = [MAX_TIME, MAX_TIME]  # Of the sealed commit, and of the open one.
         self._cursor = _FIRST
         self._loaded_size = 0
         self._search_at = 0  # After a search that freed little, the next waits for `task.finished` to reach this.
@@ -55,17 +55,17 @@ class Parking:
 
     @property
     def floor(self) -> int:
-        return min(self._saved_floor, *self._unsaved_floors) if self.count else NEVER
+        return min(self._saved_floor, *self._unsaved_floors) if self.count else MAX_TIME
 
     def wake(self) -> None:
         self._signal.set()
 
     def sealed(self) -> None:
-        self._unsaved_floors = [min(self._unsaved_floors), NEVER]
+        self._unsaved_floors = [min(self._unsaved_floors), MAX_TIME]
 
     async def saved(self) -> None:
         await self._read_floor()
-        self._unsaved_floors[0] = NEVER
+        self._unsaved_floors[0] = MAX_TIME
         self.wake()
 
     def can_take(self, job: Job, state: KeyState) -> bool:
@@ -162,7 +162,7 @@ class Parking:
             self._task.release(job)
         commons = self._task.commons
         wait = 0 if first else commons.slots.forget(lane[0])
-        return min(NEVER, commons.environment.wall() + round(wait * 1000)) if wait > _TURN else 0
+        return min(MAX_TIME, commons.environment.wall() + round(wait * 1000)) if wait > _TURN else 0
 
     def _reader_of(self, job: Job) -> Reader:
         wanted = (job.partition.topic, job.letter is not None)
@@ -204,8 +204,10 @@ class Parking:
                 self._task.relieve(self._state)
 
     async def _read_floor(self) -> None:
-        first = await self._state.offload(self._state.disk.dues, PARKED_RECORD, (DAWN, b""), 1) if self.count else []
-        self._saved_floor = first[0][0] if first else NEVER
+        first = (
+            await self._state.offload(self._state.disk.dues, PARKED_RECORD, (MIN_TIME, b""), 1) if self.count else []
+        )
+        self._saved_floor = first[0][0] if first else MAX_TIME
 
     @property
     def _turn(self) -> float:

@@ -18,7 +18,7 @@ from asyncstreams._broker.protocol import (
 from asyncstreams._formats import progress
 from asyncstreams._runtime.background import Background
 from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.outbox import Cadence, Outbox
+from asyncstreams._runtime.outbox import CommitTimer, Outbox
 from asyncstreams._runtime.task import Task
 
 log = logging.getLogger("asyncstreams")
@@ -26,9 +26,9 @@ log = logging.getLogger("asyncstreams")
 _REPEATS = (1, 2, 4, 8, 16, 32)  # Seconds between the repeats that follow a commit with no answer.
 
 
-class PlainCommitter:
+class AtLeastOnceCommitter:
     def __init__(self, commons: Commons, consumer: Consumer, tasks: Callable[[], Iterable[Task]]) -> None:
-        self.cadence = Cadence(commons.settings.commit_interval)
+        self.cadence = CommitTimer(commons.settings.commit_interval)
         self.stored: dict[Partition, Committed] = {}  # The last commit that the broker is known to have.
         self._commons = commons
         self._consumer = consumer

@@ -3,19 +3,19 @@
 from asyncstreams._broker.protocol import RECORD_OVERHEAD
 from asyncstreams._codecs import codec_for
 from asyncstreams._formats import names, rows
-from asyncstreams._operators.edges import Source
-from asyncstreams._operators.site import Host, Site
-from asyncstreams._operators.steps import Fan
+from asyncstreams._operators.context import Host, OperatorContext
+from asyncstreams._operators.fan import Fan
+from asyncstreams._operators.sources import Source
 from asyncstreams._plan import Input, Node, Stage
 from asyncstreams._scheduling.calls import Call
 from asyncstreams._scheduling.job import Operator
-from asyncstreams._state.keyed import Shelf
+from asyncstreams._state.keyed import StoreInfo
 
 LAST = 1 << 30
 
 
-def make_shelf(host: Host, name: str, topic: str, rank: int, *, cold: bool = False) -> Shelf:
-    shelf = Shelf(name, topic, rank, cold=cold)
+def make_shelf(host: Host, name: str, topic: str, rank: int, *, cold: bool = False) -> StoreInfo:
+    shelf = StoreInfo(name, topic, rank, cold=cold)
     shelf.limit = host.destination(topic).limit - RECORD_OVERHEAD - rows.OVERHEAD
     return shelf
 
@@ -23,7 +23,7 @@ def make_shelf(host: Host, name: str, topic: str, rank: int, *, cold: bool = Fal
 class Program:
     def __init__(self, host: Host, stage: Stage) -> None:
         self.stage = stage
-        self.shelves: dict[str, Shelf] = {}
+        self.shelves: dict[str, StoreInfo] = {}
         self.operators: dict[Node, Operator] = {}
         self.sources: dict[str, Source] = {}
         self._host = host
@@ -53,8 +53,8 @@ class Program:
             self.sources[topic].connect([self._target(node, node.ports[0])])
         return self.sources[topic]
 
-    def _site(self, node: Node) -> Site:
-        return Site(self._host, self.stage, node, self._ranks[node], self.shelves)
+    def _site(self, node: Node) -> OperatorContext:
+        return OperatorContext(self._host, self.stage, node, self._ranks[node], self.shelves)
 
     def _add_shelves(self, node: Node) -> None:
         for stored in node.stores:

@@ -3,14 +3,14 @@
 from collections import deque
 from typing import NamedTuple
 
+from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._broker.protocol import Consumer, Fetched, Headers, Incoming, Partition
-from asyncstreams._durations import DAWN
 from asyncstreams._formats import Unreadable, letters, stamps
 from asyncstreams._formats.progress import Progress
-from asyncstreams._operators.edges import Source
-from asyncstreams._runtime.layout import Feed
+from asyncstreams._operators.sources import Source
 from asyncstreams._scheduling.job import Item, Job, Owner
 from asyncstreams._scheduling.offsets import Tracker
+from asyncstreams._topics.layout import Feed
 
 _WORTH_A_SEEK = 5000
 
@@ -45,7 +45,7 @@ class Reader:
         self.is_ordinary = not (self.is_repartition or feed.replays)
         # The first of `inbox`, once a task that follows event time has looked at it.
         self.head: Job | stamps.Watermark | None = None
-        self.head_time = DAWN
+        self.head_time = MIN_TIME
         self.head_origin = 0
         self.vouched_to = 0
         self._task = task

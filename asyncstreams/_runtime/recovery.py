@@ -4,15 +4,15 @@ import logging
 import zlib
 from collections.abc import Container
 
+from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.protocol import Broker, Committed, Partition
-from asyncstreams._errors import BrokerError
+from asyncstreams._config.settings import Settings
 from asyncstreams._formats import Unreadable, names, progress
 from asyncstreams._formats.progress import Progress, Spill
 from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.layout import Feed
-from asyncstreams._runtime.stranding import stranded
 from asyncstreams._runtime.task import Start
-from asyncstreams._settings import Settings
+from asyncstreams._topics.deploy_checks import stranded
+from asyncstreams._topics.layout import Feed
 
 log = logging.getLogger("asyncstreams")
 

@@ -12,9 +12,9 @@ from asyncstreams._formats import Unreadable, rows
 from asyncstreams._formats.rows import PARKED_RECORD
 from asyncstreams._runtime.commons import Commons
 from asyncstreams._state.cache import Changes, State
-from asyncstreams._state.disk import Checkpoint, Corrupt, Disk
-from asyncstreams._state.keyed import Shelf
-from asyncstreams._state.whole import WholeTable
+from asyncstreams._state.global_store import GlobalStore
+from asyncstreams._state.keyed import StoreInfo
+from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
 
 log = logging.getLogger("asyncstreams")
 
@@ -31,8 +31,8 @@ class Restoring:
 
 
 class Restore:
-    def __init__(self, commons: Commons, task: Partition, shelves: list[Shelf], path: Path) -> None:
-        self.disk = Disk(path)
+    def __init__(self, commons: Commons, task: Partition, shelves: list[StoreInfo], path: Path) -> None:
+        self.disk = SqliteStore(path)
         self.progress = Restoring()
         self._commons = commons
         self._task = task
@@ -74,12 +74,12 @@ class Restore:
     def _distrust(
         self, topic: str, saved: Checkpoint, starts: dict[Partition, int], ends: dict[Partition, int]
     ) -> str | None:
-        catalog, partition = self._commons.catalog, Partition(topic, self._task.number)
-        if partition not in ends or catalog.entries[topic].token != saved.token:
+        topics, partition = self._commons.topics, Partition(topic, self._task.number)
+        if partition not in ends or topics.entries[topic].token != saved.token:
             return f"It belongs to an earlier {topic}."
         if not starts[partition] <= saved.position <= ends[partition]:
             return f"Its position is outside {topic}."
-        kept_for = int(catalog.configs[topic].get("delete.retention.ms", 86_400_000))
+        kept_for = int(topics.configs[topic].get("delete.retention.ms", 86_400_000))
         if self._commons.environment.wall() - saved.at > kept_for and ends[partition] > saved.position + 1:
             return f"It is older than the delete.retention.ms of {topic}, and may have missed deletions."
         return None
@@ -122,10 +122,10 @@ class Restore:
 
 
 def checkpoint(commons: Commons, topic: str, position: int) -> Checkpoint:
-    return Checkpoint(commons.catalog.entries[topic].token, position, commons.environment.wall())
+    return Checkpoint(commons.topics.entries[topic].token, position, commons.environment.wall())
 
 
-async def follow(commons: Commons, table: WholeTable, partition: Partition, loaded: asyncio.Event) -> None:
+async def follow(commons: Commons, table: GlobalStore, partition: Partition, loaded: asyncio.Event) -> None:
     """Reads one partition of a global table for good. Sets `loaded` on reaching the end that it had at first."""
     broker, outlast = commons.broker, commons.outage.outlast
     committed = commons.settings.isolation_level == "read_committed"

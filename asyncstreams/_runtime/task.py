@@ -9,29 +9,29 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._broker.protocol import Consumer, Fetched, Partition
 from asyncstreams._codecs import Pending
-from asyncstreams._durations import NEVER
 from asyncstreams._formats import names
 from asyncstreams._formats.progress import Progress
 from asyncstreams._runtime import express
 from asyncstreams._runtime.background import Background
 from asyncstreams._runtime.commons import Commons
+from asyncstreams._runtime.copartition import CopartitionCheck
 from asyncstreams._runtime.dispatcher import Dispatcher
 from asyncstreams._runtime.failures import give_up
 from asyncstreams._runtime.firing import timer_before
-from asyncstreams._runtime.layout import Feed
-from asyncstreams._runtime.outbox import Cadence, Outbox
+from asyncstreams._runtime.outbox import CommitTimer, Outbox
 from asyncstreams._runtime.parking import Parking
-from asyncstreams._runtime.placement import Placement
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.timeline import Timeline
 from asyncstreams._scheduling.job import SUSPENDED, Job, Operator, advance, size_of
 from asyncstreams._scheduling.lanes import Lanes
 from asyncstreams._state.cache import State
 from asyncstreams._state.keyed import KeyState
+from asyncstreams._topics.layout import Feed
 
-_MOST_TIMERS_INLINE = 64
+_MAX_TIMERS_INLINE = 64
 
 
 class Start(NamedTuple):
@@ -58,7 +58,7 @@ class Task:
         consumer: Consumer,
         starts: list[Start],
         state: State | None,
-        committer: tuple[Outbox, Cadence],
+        committer: tuple[Outbox, CommitTimer],
         abort: Callable[[BaseException], None],
     ) -> None:
         self.commons = commons
@@ -81,7 +81,7 @@ class Task:
         self.held = self.held_size = 0  # Unfinished jobs.
         self.finished = 0
         self.blocker: Job | None = None  # A job that nothing may overtake.
-        self.ran_out = NEVER
+        self.ran_out = MAX_TIME
         self.dirty = self.closed = self.draining = False
         self.holds: set[str] = set()  # Why jobs may neither start nor finish for now.
         self.starting = self._finishing = True
@@ -92,7 +92,7 @@ class Task:
             self._tracer.watch(program)
         self.dispatcher = Dispatcher(self)
         self.parking = Parking(self, state) if state and self.stage.parks else None
-        self.placement = Placement(self) if any(node.kind == "join" for node in self.stage.nodes) else None
+        self.placement = CopartitionCheck(self) if any(node.kind == "join" for node in self.stage.nodes) else None
         self.timeline = Timeline(self) if self.stage.timed else None
         self._timers = self.timeline if program.has_timers else None
         if state:
@@ -306,7 +306,7 @@ class Task:
                     self.relieve(state)
             if timers := self._timers:
                 state.note_dues(key, found)
-                if found.due <= timers.clock.time or found.wall_due != NEVER:
+                if found.due <= timers.clock.time or found.wall_due != MAX_TIME:
                     self.dispatcher.schedule()
 
     def relieve(self, state: State) -> None:
@@ -337,7 +337,7 @@ class Task:
     def _run_timers(self, job: Job, state: KeyState) -> tuple[Job, Operator | None]:
         """Runs the key's due timers and then the job, until one of them must wait. Returns that one, and on what."""
         scope = self.commons.turns.scope
-        for _ in range(_MOST_TIMERS_INLINE):
+        for _ in range(_MAX_TIMERS_INLINE):
             scope.job = head = timer_before(job, state, self.id, self._shelves)
             if (wait := advance(head)) is not None:
                 return self._listed(head), wait

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Protocol
 
+from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.protocol import (
     Committed,
     Consumer,
@@ -22,11 +23,9 @@ from asyncstreams._broker.protocol import (
     Producer,
     Unavailable,
 )
-from asyncstreams._errors import BrokerError
 from asyncstreams._formats import names
 from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.layout import PARKED, Feed
-from asyncstreams._runtime.plain import PlainCommitter
+from asyncstreams._runtime.plain import AtLeastOnceCommitter
 from asyncstreams._runtime.program import LAST, make_shelf
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.recovery import after_loss, recover
@@ -34,11 +33,12 @@ from asyncstreams._runtime.restore import Restore, Restoring
 from asyncstreams._runtime.task import Start, Task
 from asyncstreams._runtime.transactional import TransactionalCommitter
 from asyncstreams._state.cache import State
-from asyncstreams._state.disk import Corrupt
+from asyncstreams._state.sqlite import Corrupt
+from asyncstreams._topics.layout import PARKED, Feed
 
 log = logging.getLogger("asyncstreams")
 
-_MOST_TAKEOVERS = 10  # In a row, with no commit between.
+_MAX_TAKEOVERS = 10  # In a row, with no commit between.
 
 
 class Stale(Exception):
@@ -49,7 +49,7 @@ class Seat(Protocol):
     """What a tenure needs from the worker's membership."""
 
     consumer: Consumer
-    plain: PlainCommitter
+    plain: AtLeastOnceCommitter
     stable: asyncio.Event
     restores: asyncio.Semaphore
     directory: Path
@@ -85,7 +85,7 @@ class Tenure:
             if not isinstance(reason, Stale | Fenced | Unavailable | MetadataTooLarge | Corrupt):
                 raise reason
             strikes = 0 if committed or isinstance(reason, Stale) else strikes + 1
-            if strikes >= _MOST_TAKEOVERS:
+            if strikes >= _MAX_TAKEOVERS:
                 raise BrokerError(
                     f"Task {self.id} was taken over {strikes} times in a row and never committed. Is another app or "
                     f"cluster of workers using the group {self._commons.settings.group}? The last error: {reason}"

@@ -10,20 +10,20 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._codecs import Pending
-from asyncstreams._durations import DAWN, NEVER
 from asyncstreams._formats.progress import Progress
 from asyncstreams._formats.stamps import BEHIND, IDLE, Watermark
 from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.watermarks import Announcer, Upstream, channel
 from asyncstreams._scheduling.job import Job
 from asyncstreams._scheduling.stream_time import StreamTime
-from asyncstreams._state.agenda import Agenda
+from asyncstreams._state.timer_index import TimerIndex
 
 if TYPE_CHECKING:
     from asyncstreams._runtime.task import Task
 
-END_OF_TIME = NEVER >> 1
+END_OF_TIME = MAX_TIME >> 1
 
 
 class Timeline:
@@ -44,12 +44,14 @@ class Timeline:
         # An input whose offset was reset has no time, and takes the task's back with it.
         saved = [reader.tracker.recovered for reader in self.inputs if reader not in self._table_highs]
         self.clock = StreamTime(
-            min((each.time for each in saved), default=DAWN),
-            min((each.high for each in saved), default=DAWN),
+            min((each.time for each in saved), default=MIN_TIME),
+            min((each.high for each in saved), default=MIN_TIME),
             self.inputs[0].tracker.recovered.upstream,
         )
-        self.agenda = task.state.agenda if task.state and task.program.has_timers else Agenda(complete=True)
-        self.wall_agenda = task.state.wall_agenda if task.state and task.program.has_timers else Agenda(complete=True)
+        self.timers = task.state.timers if task.state and task.program.has_timers else TimerIndex(complete=True)
+        self.wall_timers = (
+            task.state.wall_timers if task.state and task.program.has_timers else TimerIndex(complete=True)
+        )
         self.wall_time = self._commons.environment.wall()  # Wall timers up to this are to fire.
         self.recovering = any(reader.recovering for reader in task.readers)
         self._must_vouch = False
@@ -63,7 +65,7 @@ class Timeline:
             task.background.start(self._keep_drifting())
 
     def follow_layout(self) -> None:
-        self._upstream = Upstream(self._commons.catalog.layout, [reader.feed.topic for reader in self.inputs])
+        self._upstream = Upstream(self._commons.topics.layout, [reader.feed.topic for reader in self.inputs])
         self.clock.expect(self._upstream.channels)
         self._must_vouch = self.clock.any_idle
 
@@ -106,22 +108,22 @@ class Timeline:
         if reader.is_table:
             job.current = clock.upstream == IDLE
         if self._feeds:
-            job.leads = not task.held and time == job.stamp and self.agenda.earliest > time and not task.parked
+            job.leads = not task.held and time == job.stamp and self.timers.earliest > time and not task.parked
 
     def hear(self, mark: Watermark) -> None:
         self.clock.hear(*mark)
 
     def set_alarm(self) -> None:
         """Makes sure that the dispatcher looks when the first wall timer falls due."""
-        due = self.wall_agenda.earliest
-        if self.wall_time < due < (self._alarm[0] if self._alarm else NEVER):
+        due = self.wall_timers.earliest
+        if self.wall_time < due < (self._alarm[0] if self._alarm else MAX_TIME):
             self.close()
             delay = min(3600, (due - self._commons.environment.wall()) / 1000)  # The wall clock may be set meanwhile.
             self._alarm = (due, self._commons.loop.call_later(max(delay, 0.001), self._ring))
 
     @property
     def timers_due(self) -> bool:
-        return self.agenda.earliest <= self.clock.time or self.wall_agenda.earliest <= self.wall_time
+        return self.timers.earliest <= self.clock.time or self.wall_timers.earliest <= self.wall_time
 
     def drift(self) -> None:
         """Lets event time follow the clock once every source has been caught up and quiet for `idle`."""
@@ -132,12 +134,12 @@ class Timeline:
         )
         if busy or self.recovering or "rebalance" in task.holds:
             self._quiet = (now, None)
-        elif self._idle and now > since + self._idle and (last := max(clock.time, clock.high)) != DAWN:
+        elif self._idle and now > since + self._idle and (last := max(clock.time, clock.high)) != MIN_TIME:
             self._quiet = (since, base := last if base is None else base)
             if (time := base + round((now - since - self._idle) * 1000)) > clock.high:
                 clock.observe(time)
                 # This also gets the new time committed, so that a restart does not set a waiting timer back.
-                if self._feeds or self.agenda.earliest != NEVER:
+                if self._feeds or self.timers.earliest != MAX_TIME:
                     task.dispatcher.schedule()
 
     def run_out(self) -> None:
@@ -175,7 +177,7 @@ class Timeline:
             self._task.dispatcher.wait_for(pending.wait())
             return False
         except BaseException:  # It is decoded again in its lane, where the error policy applies.
-            reader.head, reader.head_time = job, DAWN
+            reader.head, reader.head_time = job, MIN_TIME
         else:
             reader.head, reader.head_time = job, item.timestamp
             source.done += 1
@@ -188,7 +190,7 @@ class Timeline:
             reader.head = head._replace(origin=channel(head.origin, reader.feed.topic))
             reader.head_time = head.time
         else:
-            reader.head, reader.head_time = head, DAWN if reader.feed.replays else head.stamp
+            reader.head, reader.head_time = head, MIN_TIME if reader.feed.replays else head.stamp
         self._seen = max(self._seen, reader.head_time)
 
     def _choose_recovered(self, readers: list[Reader]) -> Reader | None:
@@ -198,7 +200,7 @@ class Timeline:
         """
         if not all(reader.head or (reader.inbox and self._look(reader)) for reader in readers):
             return None
-        return min(readers, key=lambda each: each.tracker.recovered.stamps.get(each.next_offset, (DAWN, DAWN)))
+        return min(readers, key=lambda each: each.tracker.recovered.stamps.get(each.next_offset, (MIN_TIME, MIN_TIME)))
 
     def _with_upstream(self, best: Reader | None) -> Reader | None:
         """Checks who is idle before news is believed, and keeps a source in step with a repartition that lags."""

@@ -7,12 +7,12 @@ and ends the task: whoever takes it over next, this worker included, learns the 
 import zlib
 from collections.abc import Mapping
 
+from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.protocol import RECORD_OVERHEAD, Committed, MetadataTooLarge, Outgoing, Partition, Producer
-from asyncstreams._errors import BrokerError
 from asyncstreams._formats import names, progress
 from asyncstreams._formats.progress import Progress, Spill
 from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.outbox import Cadence, Outbox
+from asyncstreams._runtime.outbox import CommitTimer, Outbox
 from asyncstreams._runtime.plain import lower_metadata_limit
 from asyncstreams._runtime.restore import checkpoint
 from asyncstreams._runtime.task import Task
@@ -25,7 +25,7 @@ class TransactionalCommitter:
     task: Task
 
     def __init__(self, commons: Commons, producer: Producer, stored: dict[Partition, Committed]) -> None:
-        self.cadence = Cadence(commons.settings.commit_interval)
+        self.cadence = CommitTimer(commons.settings.commit_interval)
         self.outbox = Outbox(_SEND_AT, self.cadence.signal.set, lambda on: self.task.hold("outbox", on))
         self.stored = stored
         self.commits = 0

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from itertools import product
 from typing import TYPE_CHECKING
 
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._durations import DAWN, NEVER
 from asyncstreams._formats import names, stamps
 from asyncstreams._formats.stamps import BEHIND, BUSY, IDLE, Watermark
 from asyncstreams._plan import Node, Stage
-from asyncstreams._runtime.layout import Layout
+from asyncstreams._topics.layout import Layout
 
 if TYPE_CHECKING:
     from asyncstreams._runtime.task import Task
@@ -69,7 +69,9 @@ class Announcer:
         task = self._task
         for topic, lag in self._lags.items():
             state = self._state(topic)
-            mark = Watermark(task.origin, max(DAWN, self._time() - lag), state, self._read() if state == IDLE else 0)
+            mark = Watermark(
+                task.origin, max(MIN_TIME, self._time() - lag), state, self._read() if state == IDLE else 0
+            )
             if mark != self._said.get(topic):
                 self._said[topic] = mark
                 headers = [(stamps.WATERMARK, stamps.encode_watermark(mark))]
@@ -81,8 +83,8 @@ class Announcer:
         firsts = (next(iter(reader.tracker.unfinished.values()), None) for reader in task.readers)
         return min(
             timeline.clock.time,
-            timeline.agenda.earliest - 1,
-            task.parking.floor if task.parking else NEVER,
+            timeline.timers.earliest - 1,
+            task.parking.floor if task.parking else MAX_TIME,
             *(job.time for job in firsts if job),
             *(min(job.time, job.stamp) for job in task.ticks.values()),
         )
@@ -98,7 +100,7 @@ class Announcer:
         task, timeline = self._task, self._timeline
         if any(reader.inbox or reader.lagging for reader in timeline.inputs):
             return BEHIND
-        owes = topic in self._fed_by_timers and timeline.agenda.earliest != NEVER
+        owes = topic in self._fed_by_timers and timeline.timers.earliest != MAX_TIME
         return min(timeline.clock.upstream, BUSY if task.held or task.parked or timeline.timers_due or owes else IDLE)
 
 

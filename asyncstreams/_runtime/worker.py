@@ -7,9 +7,10 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.protocol import Partition, Refused, Unavailable
-from asyncstreams._environment import Environment
-from asyncstreams._errors import BrokerError
+from asyncstreams._config.environment import Environment
+from asyncstreams._config.settings import Settings
 from asyncstreams._plan import Plan
 from asyncstreams._resource import open_resources
 from asyncstreams._runtime import caught_up
@@ -18,10 +19,9 @@ from asyncstreams._runtime.commons import Commons
 from asyncstreams._runtime.membership import Membership
 from asyncstreams._runtime.program import Program
 from asyncstreams._runtime.restore import follow
-from asyncstreams._settings import Settings
 from asyncstreams._state.directory import StateDirectory
-from asyncstreams._state.disk import Disk
-from asyncstreams._state.whole import WholeTable
+from asyncstreams._state.global_store import GlobalStore
+from asyncstreams._state.sqlite import SqliteStore
 
 log = logging.getLogger("asyncstreams")
 
@@ -65,7 +65,7 @@ class Worker:
         """Follows new topics and partitions."""
         commons = self.commons
         async with self._refreshing:
-            if await commons.outage.outlast(commons.catalog.refresh) or self.membership.overlooked:
+            if await commons.outage.outlast(commons.topics.refresh) or self.membership.overlooked:
                 self.membership.subscribe()
             commons.follow_growth()
             self._follow_tables()
@@ -122,8 +122,8 @@ class Worker:
     async def _prepare(self) -> None:
         commons = self.commons
         await commons.broker.start()
-        await commons.outage.outlast(lambda: commons.catalog.prepare(commons.environment.wall()))
-        layout = commons.catalog.layout
+        await commons.outage.outlast(lambda: commons.topics.prepare(commons.environment.wall()))
+        layout = commons.topics.layout
         for stage in commons.plan.stages:
             for node, entry in stage.entries:
                 if entry.patterns and not any(feed.node is node for feed in layout.feeds.values()):
@@ -152,15 +152,15 @@ class Worker:
         while True:
             await self.membership.took_charge.wait()
             self.membership.took_charge.clear()
-            await self.commons.outage.outlast(self.commons.catalog.confirm_deploy)
+            await self.commons.outage.outlast(self.commons.topics.confirm_deploy)
 
     async def _open_tables(self) -> None:
         """Global tables are read anew at each start, so their files need no checks."""
         commons = self.commons
         for node in commons.plan.global_tables:
-            disk = Disk(self.membership.directory / f"global-{node.name}.sqlite")
+            disk = SqliteStore(self.membership.directory / f"global-{node.name}.sqlite")
             budget = commons.settings.cache_bytes // (2 * len(commons.plan.global_tables))
-            commons.global_tables[node] = WholeTable(
+            commons.global_tables[node] = GlobalStore(
                 node.input.topics[0] if node.input else "", disk, commons.offload, budget
             )
             await commons.offload(disk.remove)
@@ -170,7 +170,7 @@ class Worker:
     def _follow_tables(self) -> None:
         commons = self.commons
         for table in commons.global_tables.values():
-            for partition in commons.catalog.layout.partitions([table.topic]):
+            for partition in commons.topics.layout.partitions([table.topic]):
                 if partition not in self._followed:
                     self._followed.add(partition)
                     self._tables_loaded.append(loaded := asyncio.Event())

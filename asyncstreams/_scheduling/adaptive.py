@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from asyncstreams._scheduling.rounds import Reading, Round, Slump
 
 _FIRST_LIMIT = 8
-_FEWEST_SAMPLES, _MOST_SAMPLES = 32, 1000
+_FEWEST_SAMPLES, _MAX_SAMPLES = 32, 1000
 _SHORT_STEP, _LONG_STEP = 1.15, 1.45  # For a steady service, and for the noisiest.
 _LONG_RUN = 6  # Rounds in one direction after which the limit doubles or halves.
 _OUTAGE = 0.8  # With this share of failures, nothing can be measured.
@@ -153,7 +153,7 @@ class AdaptiveLimit:
         before = self.limit
         self.limit = max(1, min(self._most, math.ceil(wanted) if wanted > before else math.floor(wanted)))
         rise = max(abs(math.log(self.limit / before)), math.log(self._stride()))
-        samples = _between(_FEWEST_SAMPLES, 2 * self._noise / (rise * self._precision) ** 2, _MOST_SAMPLES)
+        samples = _between(_FEWEST_SAMPLES, 2 * self._noise / (rise * self._precision) ** 2, _MAX_SAMPLES)
         size = max(self.limit, round(samples)) * (3 if self._linger else 1)
         self._round, self._linger = Round(size, max(0, self.limit - before)), False
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from asyncstreams._broker.protocol import Partition, Share
 from asyncstreams._formats import membership
-from asyncstreams._formats.membership import Offer, Terms
+from asyncstreams._formats.membership import Assignment, Subscription
 
 
 def assign(members: Mapping[str, bytes], counts: Mapping[str, int]) -> dict[str, Share]:
@@ -25,14 +25,14 @@ def assign(members: Mapping[str, bytes], counts: Mapping[str, int]) -> dict[str,
         table.setdefault(task.topic, []).append(index[name])
     workers = [offer.advertise for offer in offers.values()]
 
-    def terms(name: str) -> Terms:
+    def terms(name: str) -> Assignment:
         answers = everyone[name].gist if name in everyone else ""
-        return Terms(membership.VERSION, name not in offers, dict(counts), table, workers, answers)
+        return Assignment(membership.VERSION, name not in offers, dict(counts), table, workers, answers)
 
     return {name: Share(partitions[name], membership.encode(terms(name))) for name in members}
 
 
-def _place(offers: Mapping[str, Offer], counts: Mapping[str, int]) -> dict[Partition, str]:
+def _place(offers: Mapping[str, Subscription], counts: Mapping[str, int]) -> dict[Partition, str]:
     previous = {
         Partition(*task): name
         for name, offer in sorted(offers.items(), key=lambda pair: pair[1].generation)

@@ -8,8 +8,8 @@ from inspect import isawaitable
 from random import Random
 from typing import Any
 
+from asyncstreams._api.errors import Reject, RetryAfter
 from asyncstreams._codecs import Pending
-from asyncstreams._errors import Reject, RetryAfter
 from asyncstreams._policies import Policy, Retry
 from asyncstreams._scheduling.gates import Gate, Outcome
 from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator, Trial

@@ -14,7 +14,7 @@ from asyncstreams._scheduling.adaptive import AdaptiveLimit
 from asyncstreams._scheduling.job import Job
 from asyncstreams._scheduling.limits import Limiter
 
-_MOST_TENANTS = 10_000  # Past this many, tenants that nobody waits for are forgotten, oldest first.
+_MAX_TENANTS = 10_000  # Past this many, tenants that nobody waits for are forgotten, oldest first.
 
 
 class Outcome(Enum):
@@ -88,11 +88,11 @@ class Circuits:
         if circuit.failures >= self._threshold:
             self.open[tenant] = circuit
             self._rest(circuit)
-            if len(self.open) > _MOST_TENANTS:
+            if len(self.open) > _MAX_TENANTS:
                 self._forget_oldest()
             return
         self._failing[tenant] = circuit
-        if len(self._failing) > _MOST_TENANTS:
+        if len(self._failing) > _MAX_TENANTS:
             del self._failing[next(iter(self._failing))]
 
     def _forget_oldest(self) -> None:

@@ -13,9 +13,9 @@ from typing import Any, Final, Protocol
 
 from msgspec import Struct
 
+from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._broker.protocol import Headers, Incoming, Outgoing, Partition
 from asyncstreams._codecs import Codec, Pending
-from asyncstreams._durations import DAWN
 from asyncstreams._formats import names
 from asyncstreams._state.keyed import KeyState, Undo
 
@@ -119,8 +119,8 @@ class Job(Struct, eq=False):
     size: int = 0  # What it takes of the buffer. Negative if it is not counted there at all.
     since: float = 0.0
     state: KeyState | None = None
-    time: int = DAWN  # The task's time at dispatch. The key's timers that are due by then fire first.
-    stamp: int = DAWN  # What lateness and expiry are judged by. Above `time` only behind a repartition.
+    time: int = MIN_TIME  # The task's time at dispatch. The key's timers that are due by then fire first.
+    stamp: int = MIN_TIME  # What lateness and expiry are judged by. Above `time` only behind a repartition.
     weight: int = 0  # The bytes of `outputs`.
     todo: list[tuple[int, int, Operator, Item]] | None = None  # A heap of further items.
     forks: int = 0

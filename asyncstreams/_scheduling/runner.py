@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from asyncstreams._scheduling.slots import Slots
 
 # Each runner may begin one job after the slice has ended, so that calls which end in a wave need not all yield.
-_MOST_OVERRUN = 0.05
+_MAX_OVERRUN = 0.05
 
 
 def changed(context: Context, pristine: Context) -> bool:
@@ -152,7 +152,7 @@ class Runner(Scope):
                 if (moment := stopwatch()) > (end := slots.slice_end):
                     if not slots.renewing:
                         slots.renew_soon()
-                    if end != overran and moment < end + _MOST_OVERRUN:
+                    if end != overran and moment < end + _MAX_OVERRUN:
                         overran = end
                     elif slots.waking:  # One is enough to wait for the next slice. Thousands would use it up.
                         slots.surge = max(1, slots.surge - 2 * (self.job is None))

@@ -11,10 +11,10 @@ in hand arrived.
 
 from collections.abc import Iterable, Mapping
 
-from asyncstreams._durations import DAWN, NEVER
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._formats.stamps import BEHIND, BUSY, IDLE
 
-_UNHEARD = (DAWN, BEHIND, 0)
+_UNHEARD = (MIN_TIME, BEHIND, 0)
 
 
 class StreamTime:
@@ -30,7 +30,7 @@ class StreamTime:
     def expect(self, origins: Iterable[int]) -> None:
         """Sets the upstream tasks. Time stands still until each has been heard."""
         self.marks = {origin: self.marks.get(origin, _UNHEARD) for origin in origins}
-        self.vouch(dict.fromkeys(self.marks, NEVER))
+        self.vouch(dict.fromkeys(self.marks, MAX_TIME))
 
     def vouch(self, ends: dict[int, int]) -> None:
         """Takes how far each upstream task must have read to be idle."""
@@ -56,13 +56,13 @@ class StreamTime:
             self._settle()
 
     def _settle(self) -> None:
-        least, greatest = NEVER, self.high
+        least, greatest = MAX_TIME, self.high
         self.upstream, self.any_idle, self._laggard = IDLE, False, None
         for origin, (watermark, state, read) in self.marks.items():
             greatest = max(greatest, watermark)
             if state == IDLE:
                 self.any_idle = True
-                if read >= self._ends.get(origin, NEVER):
+                if read >= self._ends.get(origin, MAX_TIME):
                     continue
             self.upstream = min(self.upstream, BEHIND if state == IDLE else state)
             if self._laggard is None or watermark < least:

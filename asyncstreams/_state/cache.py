@@ -7,13 +7,13 @@ of its is unfinished or a write of its is unsaved. For every other key the disk 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._broker.protocol import Outgoing
-from asyncstreams._durations import NEVER
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, Row
-from asyncstreams._state.agenda import Agenda
-from asyncstreams._state.disk import Checkpoint, Disk
-from asyncstreams._state.keyed import ROW_COST, KeyState, Shelf, Undo, split
+from asyncstreams._state.keyed import ROW_COST, KeyState, StoreInfo, Undo, split
+from asyncstreams._state.sqlite import Checkpoint, SqliteStore
+from asyncstreams._state.timer_index import TimerIndex
 
 T = TypeVar("T")
 Changes: TypeAlias = dict[tuple[bytes, bytes], Row | None]
@@ -26,14 +26,14 @@ class Offload(Protocol):
 
 
 class State:
-    def __init__(self, shelves: Iterable[Shelf], disk: Disk, offload: Offload, *, empty: bool) -> None:
+    def __init__(self, shelves: Iterable[StoreInfo], disk: SqliteStore, offload: Offload, *, empty: bool) -> None:
         self.shelves = {shelf.name.encode(): shelf for shelf in shelves}
         self.disk = disk
         self.offload = offload
         self.keys: dict[bytes, KeyState] = {}
         self.complete = empty  # Whether every key that has state is in `keys`, so that a miss needs no read.
-        self.agenda = Agenda(complete=empty)
-        self.wall_agenda = Agenda(complete=empty)
+        self.timers = TimerIndex(complete=empty)
+        self.wall_timers = TimerIndex(complete=empty)
         self.parked = 0  # How many parked records there were when it was restored.
         self.budget = 1 << 20
         self.size = 0
@@ -83,10 +83,10 @@ class State:
         self.unsaved += (len(changes) - before) * ROW_COST + (grown if grown > 0 else 0)
 
     def note_dues(self, key: bytes, state: KeyState) -> None:
-        if state.due != NEVER:
-            self.agenda.note(key, state.due)
-        if state.wall_due != NEVER:
-            self.wall_agenda.note(key, state.wall_due)
+        if state.due != MAX_TIME:
+            self.timers.note(key, state.due)
+        if state.wall_due != MAX_TIME:
+            self.wall_timers.note(key, state.wall_due)
 
     def write_cold(self, key: bytes, slot: bytes, row: Row | None) -> None:
         self.open[key, slot] = row
@@ -122,15 +122,15 @@ class State:
 
     async def turn_page(self, clock: int) -> None:
         """Moves the horizon of a clock's agenda on."""
-        agenda = self.agenda if clock == EVENT else self.wall_agenda
-        start = agenda.begin_page()
+        timers = self.timers if clock == EVENT else self.wall_timers
+        start = timers.begin_page()
         for changes in (self.sealed, self.open):
             for (key, _), row in changes.items():
                 # Earlier rows have fired. Listing them again could push the horizon back to where it was.
                 if row and row[1] == clock and (row[2], key) >= start:
-                    agenda.note(key, row[2])
-        page = await self.offload(self.disk.dues, clock, start, agenda.PAGE + 1)
-        agenda.end_page(page[: agenda.PAGE], page[-1] if len(page) > agenda.PAGE else None)
+                    timers.note(key, row[2])
+        page = await self.offload(self.disk.dues, clock, start, timers.PAGE + 1)
+        timers.end_page(page[: timers.PAGE], page[-1] if len(page) > timers.PAGE else None)
 
     def _adopt(self, key: bytes, state: KeyState) -> KeyState:
         state.size += len(key)

@@ -4,7 +4,7 @@ import sqlite3
 from itertools import count
 from pathlib import Path
 
-from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._api.errors import AsyncStreamsError
 
 
 class StateDirectory:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from asyncstreams._durations import NEVER
+from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._formats.rows import EVENT, WALL, Row
 
 # Rough sizes in memory, for the cache's budget.
@@ -19,7 +19,7 @@ ROW_COST = 130
 COLD = b"\xff"
 
 
-class Shelf:
+class StoreInfo:
     """One store's rows. A row's slot is the store's prefix and the row's sub, so a key's slots sort by store."""
 
     def __init__(self, name: str, topic: str, rank: int, *, cold: bool = False) -> None:
@@ -42,7 +42,7 @@ def split(slot: bytes) -> tuple[bytes, bytes]:
     return name, sub
 
 
-Undo: TypeAlias = list[tuple[Shelf, bytes, Row | None]]
+Undo: TypeAlias = list[tuple[StoreInfo, bytes, Row | None]]
 _Dues: TypeAlias = list[tuple[int, int, bytes]]
 
 
@@ -51,14 +51,14 @@ class KeyState(Struct, eq=False, gc=False):
     size: int = KEY_COST
     counted: int = 0  # `size` as the cache last saw it.
     version: int = 0  # The commit that holds its last write.
-    due: int = NEVER  # No row falls due on the event clock before this.
-    wall_due: int = NEVER
+    due: int = MAX_TIME  # No row falls due on the event clock before this.
+    wall_due: int = MAX_TIME
     # Heaps of (due, rank, slot). An entry may be early or orphaned, so that moving a row's time on costs nothing.
     dues: _Dues | None = None
     wall_dues: _Dues | None = None
     order: list[bytes] | None = None  # The sorted slots, once something has scanned them.
 
-    def put(self, shelf: Shelf, slot: bytes, row: Row | None) -> Row | None:
+    def put(self, shelf: StoreInfo, slot: bytes, row: Row | None) -> Row | None:
         """Sets or deletes a row, and returns what it replaced."""
         rows = self.rows
         old = rows.get(slot)
@@ -109,9 +109,9 @@ class KeyState(Struct, eq=False, gc=False):
             else:
                 found = slot
         if clock == EVENT:
-            self.due = dues[0][0] if dues else NEVER
+            self.due = dues[0][0] if dues else MAX_TIME
         else:
-            self.wall_due = dues[0][0] if dues else NEVER
+            self.wall_due = dues[0][0] if dues else MAX_TIME
         return found
 
     def roll_back(self, undo: Undo, keep: int) -> None:

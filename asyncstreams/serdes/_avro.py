@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import Decode, Encode, type_name
-from asyncstreams._errors import UsageError
 from asyncstreams.serdes._avro_schemas import derive, inline, record_name
 from asyncstreams.serdes._framing import (
     References,

@@ -9,8 +9,8 @@ from typing import Any, Union, get_args, get_origin
 import msgspec
 from msgspec import inspect
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import is_pydantic, take_apart, type_name
-from asyncstreams._errors import UsageError
 from asyncstreams.serdes._registry import Schema
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 
 T = TypeVar("T")
 log = logging.getLogger("asyncstreams.serdes")

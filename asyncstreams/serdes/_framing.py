@@ -13,9 +13,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, NoReturn, Union, get_args, get_origin
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import Decode, Encode, Pending, take_apart, type_name
-from asyncstreams._errors import UsageError
-from asyncstreams._extras import require
+from asyncstreams._config.extras import require
 from asyncstreams.serdes._registry import Definition, Reference, Schema, SchemaRegistry, Use
 from asyncstreams.serdes._serde import Serde
 

@@ -4,8 +4,8 @@ import struct
 import uuid
 from typing import Any, ClassVar
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import take_apart, type_name
-from asyncstreams._errors import UsageError
 from asyncstreams.serdes._plain import builder
 from asyncstreams.serdes._serde import Bound, Serde
 

@@ -7,8 +7,8 @@ from urllib.parse import urljoin
 
 import msgspec
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import Decode, Encode, is_pydantic, json_pair, pydantic_adapter, type_name
-from asyncstreams._errors import UsageError
 from asyncstreams.serdes._framing import References, RegistrySerde, SchemaText, Subject, given_definition, stopping
 from asyncstreams.serdes._registry import Definition, Schema, SchemaRegistry, Use
 

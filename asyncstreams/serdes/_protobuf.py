@@ -8,8 +8,8 @@ import base64
 from collections.abc import Iterator
 from typing import Any
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import Decode, Encode, is_protobuf, type_name
-from asyncstreams._errors import UsageError
 from asyncstreams.serdes._framing import RegistrySerde, record_classes, stopping
 from asyncstreams.serdes._registry import Definition, Reference, Schema
 

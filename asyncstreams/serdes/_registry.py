@@ -9,9 +9,9 @@ from datetime import timedelta
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
+from asyncstreams._api.durations import seconds
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._codecs import Pending
-from asyncstreams._durations import seconds
-from asyncstreams._errors import AsyncStreamsError, UsageError
 from asyncstreams.serdes._connection import Connection
 from asyncstreams.serdes._flight import Flights
 
@@ -86,7 +86,7 @@ class SchemaRegistry:
         }
         secrets = [login and base64.b64encode(login.encode()).decode(), password, ssl_password]
         config = {name: value for name, value in config.items() if value is not None}
-        self._catalog = Catalog(Connection(url, config, [secret for secret in secrets if secret]))
+        self._catalog = InternalTopics(Connection(url, config, [secret for secret in secrets if secret]))
 
     def __repr__(self) -> str:
         return f"SchemaRegistry({self._catalog.url!r})"
@@ -117,7 +117,7 @@ def _split_credentials(urls: str, username: str | None, password: str | None) ->
     return ",".join(clean), username, password
 
 
-class Catalog:
+class InternalTopics:
     """Each question is answered from memory, or raises `Pending` and is answered the next time that it is asked."""
 
     def __init__(self, connection: Connection) -> None:

@@ -20,14 +20,14 @@ from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
 import asyncstreams
-from asyncstreams import _settings
+from asyncstreams._api.context import KeyValue
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._cli import status as status_command
 from asyncstreams._cli.commands import build_parser
-from asyncstreams._context import KeyValue
+from asyncstreams._config import settings as _settings
 from asyncstreams._observe import http
 from asyncstreams._observe.metrics import exposition
-from asyncstreams._operators.edges import UNKNOWN
+from asyncstreams._plan import UNKNOWN
 from asyncstreams._policies import StepOptions
 from tests.observe.rig import Rig, at_work, client, shop
 

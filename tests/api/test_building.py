@@ -5,7 +5,7 @@ import re
 import pytest
 
 from asyncstreams import Store, Topology, Tumbling, UsageError
-from asyncstreams._settings import resolve
+from asyncstreams._config.settings import resolve
 from asyncstreams.testing import Harness
 
 

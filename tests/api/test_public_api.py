@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 from asyncstreams import Context, Record
-from asyncstreams._context import KeyValue
+from asyncstreams._api.context import KeyValue
 from tests.api.surface import SNAPSHOT, is_ours, members, public, public_modules, surface
 
 ADVICE = """

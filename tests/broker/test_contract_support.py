@@ -8,8 +8,8 @@ import pytest
 
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition, Share, TopicSpec
-from asyncstreams._settings import Settings
-from asyncstreams._virtual_time import VirtualClock
+from asyncstreams._config.settings import Settings
+from asyncstreams._testing.virtual_time import VirtualClock
 
 PATIENCE = 20
 TIMESTAMP = 1_700_000_000_000

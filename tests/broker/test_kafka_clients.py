@@ -9,10 +9,10 @@ from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.kafka import Clients
 from asyncstreams._broker.kafka.feed import Feed
 from asyncstreams._broker.protocol import Committed, Partition
-from asyncstreams._errors import UsageError
 from tests.broker.test_contract_support import TIMESTAMP, Worker, long_enough, outgoing, until, values_of
 from tests.broker.test_kafka_defects import Spy, tidy_rig
 

@@ -11,11 +11,11 @@ import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.protocol.group import HeartbeatRequest
 
+from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.kafka import Clients, KafkaBroker
 from asyncstreams._broker.kafka.commits import FetchCommits
 from asyncstreams._broker.protocol import RECORD_OVERHEAD, Committed, Fenced, Partition, Refused, Unavailable
-from asyncstreams._errors import BrokerError
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 from tests.broker.test_contract_support import TIMESTAMP, Rig, becomes, long_enough, outgoing, until, values_of
 from tests.support.kafka import OUTLASTS_A_FREEZE
 

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import pytest
 from confluent_kafka import admin as confluent
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Committed, Partition, Refused, TopicSpec, Unavailable
-from asyncstreams._errors import UsageError
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 from tests.broker.test_contract_support import Rig, becomes, kafka_rig, outgoing
 from tests.support.kafka import free_port
 

@@ -7,7 +7,7 @@ import pytest
 
 from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._broker.protocol import Committed, Fenced, MetadataTooLarge, Partition, Refused
-from asyncstreams._virtual_time import START
+from asyncstreams._testing.virtual_time import START
 from tests.broker.test_contract_support import memory_rig, outgoing, values_of
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncstreams._settings import CODE_ONLY, FIELDS, as_flag
+from asyncstreams._config.settings import CODE_ONLY, FIELDS, as_flag
 from tests.support.kafka import free_port
 
 ROOT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@
 import pytest
 
 from asyncstreams import Context, Record, Timer, Windowed
-from asyncstreams._durations import epoch_ms
+from asyncstreams._api.durations import epoch_ms
 from tests.event_time import model
 from tests.event_time.model import Event
 from tests.event_time.trial import (

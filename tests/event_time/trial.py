@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from asyncstreams import Hopping, Session, Sliding, Topology, Tumbling
-from asyncstreams._durations import epoch_ms
+from asyncstreams._api.durations import epoch_ms
 from asyncstreams._formats.names import murmur2
 from asyncstreams.testing import Harness
 from tests.event_time import model

@@ -62,7 +62,9 @@ LETTER = DeadLetter(
     attempts=5,
     id=ID.hex(),
 )
-OFFER = membership.Offer(1, "exactly_once 0a1b2c3d", NOON, [[["a", "b"]], [["c"]]], [("a", 0)], 7, "http://w1:8080")
+OFFER = membership.Subscription(
+    1, "exactly_once 0a1b2c3d", NOON, [[["a", "b"]], [["c"]]], [("a", 0)], 7, "http://w1:8080"
+)
 
 SAMPLES = {
     "progress with nothing unfinished": Sample(Progress(3_000_000_000), write_progress, read_progress),
@@ -114,7 +116,7 @@ SAMPLES = {
     ),
     "offer": Sample(OFFER, membership.encode, membership.decode_offer),
     "terms": Sample(
-        membership.Terms(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
+        membership.Assignment(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
         membership.encode,
         membership.decode_terms,
     ),

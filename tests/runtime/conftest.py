@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from asyncstreams._virtual_time import VirtualClock
+from asyncstreams._testing.virtual_time import VirtualClock
 from tests.runtime.fleet import Fleet
 
 

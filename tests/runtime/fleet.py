@@ -11,9 +11,9 @@ from asyncstreams import AsyncStreamsError
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._environment import Environment
+from asyncstreams._config.environment import Environment
 from asyncstreams._formats.names import murmur2
-from asyncstreams._repeatable import counting_stopwatch, inline
+from asyncstreams._testing.repeatable import counting_stopwatch, inline
 from tests.support.checkers import History, Input, Output
 
 EPOCH = 1_700_000_000_000

@@ -7,7 +7,7 @@ import pytest
 
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._formats import membership
-from asyncstreams._formats.membership import Offer
+from asyncstreams._formats.membership import Subscription
 from asyncstreams._scheduling.assignor import assign
 
 
@@ -25,7 +25,7 @@ class Group:
 
     def offer(self, name, fingerprint="same", started=0):
         owned = [tuple(task) for task, owner in self.owners.items() if owner == name]
-        return Offer(membership.VERSION, fingerprint, started, self.units, owned, self.generation, name)
+        return Subscription(membership.VERSION, fingerprint, started, self.units, owned, self.generation, name)
 
     def rebalance(self, offers):
         shares = assign({offer.advertise: membership.encode(offer) for offer in offers}, self.counts)
@@ -88,7 +88,9 @@ def test_only_the_members_that_match_the_newest_hold_tasks():
 
 def test_of_two_claims_to_a_task_the_later_generation_wins():
     def offer(name, generation, task):
-        return membership.encode(Offer(membership.VERSION, "same", 0, [[["t"]]], [("t", task)], generation, None))
+        return membership.encode(
+            Subscription(membership.VERSION, "same", 0, [[["t"]]], [("t", task)], generation, None)
+        )
 
     shares = assign({"a": offer("a", 7, 1), "zombie": offer("zombie", 3, 1)}, {"t": 2})
     assert (shares["a"].partitions, shares["zombie"].partitions) == ([("t", 1)], [("t", 0)])

@@ -10,7 +10,7 @@ from asyncstreams._broker.memory.producer import MemoryProducer
 from asyncstreams._broker.protocol import Committed, Partition
 from asyncstreams._cli.topics import internal_topics
 from asyncstreams._formats import progress
-from asyncstreams._runtime.layout import Layout
+from asyncstreams._topics.layout import Layout
 from tests.runtime.apps import instant, passing, summing
 from tests.runtime.fleet import until
 from tests.support.checkers import NoLoss

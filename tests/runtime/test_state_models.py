@@ -5,25 +5,25 @@ from random import Random
 
 import pytest
 
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._codecs import Pending
-from asyncstreams._durations import DAWN, NEVER
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL
-from asyncstreams._repeatable import inline
-from asyncstreams._state.agenda import Agenda
 from asyncstreams._state.cache import State
-from asyncstreams._state.disk import Checkpoint, Corrupt, Disk
-from asyncstreams._state.keyed import COLD, Shelf
-from asyncstreams._state.whole import WholeTable
+from asyncstreams._state.global_store import GlobalStore
+from asyncstreams._state.keyed import COLD, StoreInfo
+from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
+from asyncstreams._state.timer_index import TimerIndex
+from asyncstreams._testing.repeatable import inline
 
-SHELF = Shelf("s", "s.changelog", 0)
+SHELF = StoreInfo("s", "s.changelog", 0)
 KEYS = [b"", b"\0", b"\xff", b"a,b", b"a b", *(b"key%d" % number for number in range(35))]
 SLOTS = [SHELF.slot(sub) for sub in (b"", b"\0", b"x")]
 
 
 @pytest.fixture
 def disk(tmp_path):
-    disk = Disk(tmp_path / "state.sqlite")
+    disk = SqliteStore(tmp_path / "state.sqlite")
     disk.open()
     yield disk
     disk.close()
@@ -125,23 +125,23 @@ class Store:
     async def pass_time(self, span):
         """Deletes the rows that the agenda says are due, which must be all that are."""
         self.time += span
-        agenda = self.state.agenda
-        while agenda.earliest <= self.time:
-            if entry := agenda.peek(self.time):
+        timers = self.state.timers
+        while timers.earliest <= self.time:
+            if entry := timers.peek(self.time):
                 found = await self.find(entry[1])
-                agenda.pop()
+                timers.pop()
                 while slot := found.next_due(EVENT, self.time):
                     assert found.rows[slot][2] <= self.time
                     await self.write(entry[1], {slot: None})
                 self.state.note_dues(entry[1], found)
-            elif agenda.needs_page(self.time):
+            elif timers.needs_page(self.time):
                 await self.state.turn_page(EVENT)
-        assert agenda.earliest <= min((row[2] for row in self.model.values() if row[1] == EVENT), default=NEVER)
+        assert timers.earliest <= min((row[2] for row in self.model.values() if row[1] == EVENT), default=MAX_TIME)
 
 
 @pytest.mark.parametrize("seed", range(8))
 async def test_the_cache_loses_no_write_and_no_due_row(disk, seed, monkeypatch):
-    monkeypatch.setattr(Agenda, "PAGE", (1, 2, 5, 1000)[seed % 4])
+    monkeypatch.setattr(TimerIndex, "PAGE", (1, 2, 5, 1000)[seed % 4])
     random, store, smallest = Random(seed), Store(disk), len(KEYS)
     for step in range(800):
         choice, key = random.random(), random.choice(KEYS)
@@ -165,34 +165,34 @@ async def test_the_cache_loses_no_write_and_no_due_row(disk, seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_agenda_lists_every_key_in_time_in_bounded_memory(seed, monkeypatch):
-    monkeypatch.setattr(Agenda, "PAGE", 3)
-    random, agenda, dues, time = Random(seed), Agenda(complete=True), {}, 0
+    monkeypatch.setattr(TimerIndex, "PAGE", 3)
+    random, timers, dues, time = Random(seed), TimerIndex(complete=True), {}, 0
 
     def set_some():
         for key in random.sample(KEYS, random.randrange(6)):
             dues[key] = time + random.randrange(1, 200)
-            agenda.note(key, dues[key])
+            timers.note(key, dues[key])
 
     for time in range(0, 1000, 5):
         set_some()
-        while agenda.earliest <= time:
-            if entry := agenda.peek(time):
-                agenda.pop()
-                if dues.get(key := entry[1], DAWN) <= time:
+        while timers.earliest <= time:
+            if entry := timers.peek(time):
+                timers.pop()
+                if dues.get(key := entry[1], MIN_TIME) <= time:
                     dues.pop(key, None)
                 else:
-                    agenda.note(key, dues[key])
-            elif agenda.needs_page(time):
-                start = agenda.begin_page()
+                    timers.note(key, dues[key])
+            elif timers.needs_page(time):
+                start = timers.begin_page()
                 page = sorted(pair for pair in zip(dues.values(), dues, strict=True) if pair >= start)
                 set_some()  # While the page is on its way.
-                agenda.end_page(page[:3], page[3] if len(page) > 3 else None)
-        assert time < agenda.earliest <= min(dues.values(), default=NEVER)
-        assert len(agenda.soonest(NEVER, 1000)) <= 12
+                timers.end_page(page[:3], page[3] if len(page) > 3 else None)
+        assert time < timers.earliest <= min(dues.values(), default=MAX_TIME)
+        assert len(timers.soonest(MAX_TIME, 1000)) <= 12
 
 
 async def test_global_lookups_do_not_push_out_each_others_values(disk):
-    table = WholeTable("t", disk, inline, budget=0)
+    table = GlobalStore("t", disk, inline, budget=0)
     for key in KEYS:
         await table.update({key: key + b"!"})
     for key in KEYS[:10]:  # Each record's value is read, and none gets a slot to come back for it yet.

@@ -14,7 +14,7 @@ from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibi
 from confluent_kafka.schema_registry import Schema, SchemaReference
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 
-from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams.serdes import Avro, SchemaRegistry
 from tests.serdes.driving import BY_TOPIC, ORDERS, read, record, write
 

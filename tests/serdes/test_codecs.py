@@ -13,9 +13,9 @@ import pydantic
 import pytest
 from typing_extensions import TypeAliasType
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import admits_none, by_own_type, codec_for
-from asyncstreams._errors import UsageError
-from asyncstreams._extras import require
+from asyncstreams._config.extras import require
 from asyncstreams.serdes import Avro, Double, Int, Json, Long, MsgPack, Uuid
 from tests.serdes.messages import Order
 

@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer, JSONSerializer
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
 from asyncstreams.serdes import JsonSchema, SchemaRegistry
 from tests.serdes.driving import BY_TOPIC, ORDERS, read, write
 

@@ -1,7 +1,7 @@
 import pytest
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
 
-from asyncstreams._errors import AsyncStreamsError, UsageError
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams.serdes import Protobuf, SchemaRegistry
 from tests.serdes.driving import BY_TOPIC, ORDERS, read, write
 from tests.serdes.messages import Line, NewerOrder, Order, Refund

@@ -12,8 +12,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._codecs import Pending, codec_for
-from asyncstreams._errors import AsyncStreamsError, UsageError
 from asyncstreams.serdes import Avro, SchemaRegistry, _registry
 from tests.serdes.driving import read, settle, until, write
 from tests.support.registry import Registry

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from asyncstreams._virtual_time import START
+from asyncstreams._testing.virtual_time import START
 from tests.simulation.scenario import Scenario
 from tests.simulation.service import PROCESS
 from tests.simulation.world import Failed, simulate

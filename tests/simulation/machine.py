@@ -9,11 +9,11 @@ from dataclasses import replace
 from itertools import count
 from random import Random
 
+from asyncstreams._api.errors import BrokerError
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Unavailable
-from asyncstreams._environment import Environment
-from asyncstreams._errors import BrokerError
+from asyncstreams._config.environment import Environment
 from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS
 from tests.simulation.service import PROCESS
 

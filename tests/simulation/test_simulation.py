@@ -13,14 +13,14 @@ import pytest
 from asyncstreams._broker.protocol import Committed
 from asyncstreams._formats import names, progress
 from asyncstreams._runtime.parking import Parking
-from asyncstreams._runtime.plain import PlainCommitter
+from asyncstreams._runtime.plain import AtLeastOnceCommitter
 from asyncstreams._runtime.restore import Restore
 from asyncstreams._runtime.transactional import TransactionalCommitter
 from asyncstreams._runtime.watermarks import Announcer
 from asyncstreams._scheduling.offsets import Tracker
-from asyncstreams._state.agenda import Agenda
 from asyncstreams._state.cache import State
 from asyncstreams._state.keyed import KeyState
+from asyncstreams._state.timer_index import TimerIndex
 from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS, WORKER_FAULTS, Scenario
 from tests.simulation.world import Failed, simulate
 
@@ -78,7 +78,7 @@ def _evict_unsaved(self, wanted, evict=State._evict):
     evict(self, wanted)
 
 
-def _empty_page(self, entries, following, end_page=Agenda.end_page):
+def _empty_page(self, entries, following, end_page=TimerIndex.end_page):
     end_page(self, [], None)
 
 
@@ -101,7 +101,7 @@ def _summing(scenario):
 _serial = count()
 # What is replaced, with what, and the scenarios in which that could show.
 BUGS = {
-    "committing before acknowledgement": (PlainCommitter, "_flush", _do_nothing, _plain),
+    "committing before acknowledgement": (AtLeastOnceCommitter, "_flush", _do_nothing, _plain),
     "cutting the map in a transaction": (
         *(TransactionalCommitter, "_encode", _cut_to_fit),
         lambda s: s.metadata_limit < 100 and _crashes(s) and _has(s, "Call") and not _plain(s),
@@ -112,7 +112,7 @@ BUGS = {
     "trusting the disk without catching up": (Restore, "_catch_up", _do_nothing, _summing),
     "evicting unsaved state": (State, "_evict", _evict_unsaved, lambda s: _summing(s) and s.keys > 8),
     "keeping the writes of a failed record": (KeyState, "roll_back", lambda *_: None, _summing),
-    "forgetting the timers on disk": (Agenda, "end_page", _empty_page, lambda s: _has(s, "Windows", "Timers")),
+    "forgetting the timers on disk": (TimerIndex, "end_page", _empty_page, lambda s: _has(s, "Windows", "Timers")),
     "a watermark that passes unfinished records": (
         *(Announcer, "_time", lambda self: self._timeline.clock.time),
         lambda s: _has(s, "Windows", "Sessions", stage=1) and _has(s, "Call"),

@@ -17,8 +17,8 @@ import msgspec
 from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._broker.protocol import Committed, Partition, Unavailable
 from asyncstreams._runtime import parking, reader, restore, transactional
-from asyncstreams._state.agenda import Agenda
-from asyncstreams._virtual_time import START, VirtualClock
+from asyncstreams._state.timer_index import TimerIndex
+from asyncstreams._testing.virtual_time import START, VirtualClock
 from tests.simulation import verdict
 from tests.simulation.ledger import Ledger
 from tests.simulation.machine import Machine
@@ -65,7 +65,7 @@ def simulate(seed):
 
 def _shrunken_limits(page):
     """Sizes that only millions of records would reach."""
-    sizes = [(Agenda, "PAGE"), (parking, "_PAGE"), (restore, "_ROWS_A_WRITE"), (reader, "_WORTH_A_SEEK")]
+    sizes = [(TimerIndex, "PAGE"), (parking, "_PAGE"), (restore, "_ROWS_A_WRITE"), (reader, "_WORTH_A_SEEK")]
     return [(transactional, "_SEND_AT", 100 * page), *((owner, name, page) for owner, name in sizes)]
 
 

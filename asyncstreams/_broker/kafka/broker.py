@@ -16,7 +16,7 @@ from asyncstreams._broker.kafka.producer import BATCH_BYTES, KafkaProducer
 from asyncstreams._broker.kafka.reader import Reader
 from asyncstreams._broker.kafka.security import security_config
 from asyncstreams._broker.protocol import Consumer, Fetched, Member, OutOfRange, Partition, Producer, Unavailable
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 
 _REBALANCE_TIMEOUT_MS = 45_000  # `Member.revoked` may take 20 s.
 

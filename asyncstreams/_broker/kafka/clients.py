@@ -5,7 +5,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
 
 
 class Clients:

@@ -13,9 +13,9 @@ from aiokafka import errors
 from aiokafka.conn import create_conn
 from aiokafka.protocol.admin import SaslHandShakeRequest
 
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._broker.kafka.faults import causes, describe
 from asyncstreams._broker.protocol import Refused, Unavailable
-from asyncstreams._errors import AsyncStreamsError, UsageError
 
 _PROBE_TIMEOUT = 0.8
 

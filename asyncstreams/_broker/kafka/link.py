@@ -21,12 +21,12 @@ from aiokafka.conn import CloseReason
 from aiokafka.protocol.group import HeartbeatRequest, JoinGroupRequest, SyncGroupRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.kafka.calls import Backoff, collect, log, spawn
 from asyncstreams._broker.kafka.diagnosis import diagnose
 from asyncstreams._broker.kafka.faults import describe
 from asyncstreams._broker.kafka.security import Connection
 from asyncstreams._broker.protocol import Unavailable
-from asyncstreams._errors import AsyncStreamsError
 
 _CONNECT_TIMEOUT = 4.0
 _REQUEST_TIMEOUT = 12.0

@@ -11,9 +11,9 @@ from aiokafka.abc import AbstractTokenProvider
 from aiokafka.conn import AIOKafkaConnection, OAuthAuthenticator
 from aiokafka.protocol.admin import SaslAuthenticateRequest
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.protocol import Unavailable
-from asyncstreams._errors import UsageError
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 
 _TLS = ("ssl_cafile", "ssl_certfile", "ssl_keyfile", "ssl_password")
 _SASL = ("sasl_mechanism", "sasl_username", "sasl_password", "oauth_token")

@@ -21,7 +21,7 @@ from asyncstreams._broker.protocol import (
     TopicSpec,
     Unavailable,
 )
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 
 TRANSACTION_TIMEOUT = 60.0
 

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
+from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.memory.group import Group
 from asyncstreams._broker.memory.log import Log, Stored
 from asyncstreams._broker.memory.transactions import Participant, Transactions
 from asyncstreams._broker.protocol import Committed, Headers, Outgoing, Partition, Refused
-from asyncstreams._errors import UsageError
-from asyncstreams._settings import topic_name
+from asyncstreams._config.settings import topic_name
 
 _DEFAULTS = {"cleanup.policy": "delete", "retention.ms": "604800000"}
 

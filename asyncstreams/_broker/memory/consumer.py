@@ -8,7 +8,7 @@ from asyncstreams._broker.memory.cursor import Cursor, Sighting
 from asyncstreams._broker.memory.membership import Membership
 from asyncstreams._broker.memory.network import RETRY_BACKOFF, Link
 from asyncstreams._broker.protocol import Committed, Fenced, Fetched, Member, Partition, Unavailable
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 
 IN_TOUCH_FOR = 5.0
 

@@ -10,7 +10,7 @@ from asyncstreams._broker.memory.cluster import MemoryCluster
 from asyncstreams._broker.memory.group import Application, Joined, Session, Ticket
 from asyncstreams._broker.memory.network import RETRY_BACKOFF, Link, Operation
 from asyncstreams._broker.protocol import Committed, Fenced, Member, Partition, Share, Unavailable
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 
 T = TypeVar("T")
 

@@ -10,16 +10,16 @@ import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
 
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster, Stored
 from asyncstreams._broker.protocol import Committed, Fetched, Outgoing, Partition, Producer, Refused
 from asyncstreams._cli.files.inputs import Sources
 from asyncstreams._cli.files.keys import KeyWriter
 from asyncstreams._cli.files.origins import Origins
 from asyncstreams._cli.files.printer import Printer
-from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._config.settings import Settings
 from asyncstreams._formats import letters, names
 from asyncstreams._plan import Plan
-from asyncstreams._settings import Settings
 
 log = logging.getLogger("asyncstreams.cli")
 

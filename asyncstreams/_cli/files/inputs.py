@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
+from asyncstreams._config.settings import nearest, topic_name
 from asyncstreams._plan import Input, Plan
-from asyncstreams._settings import nearest, topic_name
 
 STDIN = "-"
 

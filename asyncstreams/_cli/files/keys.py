@@ -5,8 +5,8 @@ import re
 import msgspec
 
 from asyncstreams._codecs import Pending, codec_for, take_apart
+from asyncstreams._config.settings import nearest
 from asyncstreams._plan import Input
-from asyncstreams._settings import nearest
 
 _fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _text_of = msgspec.json.Decoder(str).decode

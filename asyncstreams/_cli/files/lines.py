@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._api.errors import AsyncStreamsError
 
 Line: TypeAlias = tuple[int, bytes]
 

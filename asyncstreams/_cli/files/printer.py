@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Outgoing
-from asyncstreams._errors import AsyncStreamsError
 
 
 class Printer:

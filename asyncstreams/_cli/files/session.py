@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable
 
 from asyncstreams import _app
+from asyncstreams._api.durations import MAX_TIME
+from asyncstreams._api.errors import AsyncStreamsError, RecordError
 from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._cli.files.broker import FileBroker
 from asyncstreams._cli.files.feeder import Feeder
@@ -13,12 +15,10 @@ from asyncstreams._cli.files.lines import LONGEST
 from asyncstreams._cli.files.printer import nobody_reads
 from asyncstreams._cli.files.summary import summarize
 from asyncstreams._cli.process import discard_output
-from asyncstreams._durations import NEVER
-from asyncstreams._environment import Environment, wall
-from asyncstreams._errors import AsyncStreamsError, RecordError
+from asyncstreams._config.environment import Environment, wall
+from asyncstreams._config.settings import Settings
 from asyncstreams._plan import Plan
 from asyncstreams._runtime.task import Task
-from asyncstreams._settings import Settings
 
 log = logging.getLogger("asyncstreams.cli")
 
@@ -92,7 +92,7 @@ class Session:
         await self._settle()
         self._complete = True
         if any(
-            task.timeline and task.timeline.wall_agenda.earliest < NEVER for task in self._worker.membership.tasks()
+            task.timeline and task.timeline.wall_timers.earliest < MAX_TIME for task in self._worker.membership.tasks()
         ):
             log.warning("The input has ended, and timers on the wall clock that are not yet due will not fire.")
 

@@ -5,7 +5,7 @@ import importlib.metadata
 import re
 from types import ModuleType
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -5,14 +5,14 @@ import asyncio
 from asyncstreams._codecs import Pending
 from asyncstreams._formats.rows import NO_CLOCK
 from asyncstreams._state.cache import Offload
-from asyncstreams._state.disk import Disk
+from asyncstreams._state.sqlite import SqliteStore
 
 _ENTRY_COST = 200
 _REPRIEVES = 100  # The evictions that a value survives while its record waits for a slot. That record may be gone.
 
 
-class WholeTable:
-    def __init__(self, topic: str, disk: Disk, offload: Offload, budget: int) -> None:
+class GlobalStore:
+    def __init__(self, topic: str, disk: SqliteStore, offload: Offload, budget: int) -> None:
         self.topic = topic
         self.disk = disk
         self._offload = offload

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from asyncstreams._durations import seconds
-from asyncstreams._errors import UsageError
+from asyncstreams._api.durations import seconds
+from asyncstreams._api.errors import UsageError
 
 PREFIX = "ASYNCSTREAMS_"
 POLICIES = ("stop", "dead_letter", "skip")

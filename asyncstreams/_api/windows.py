@@ -1,7 +1,7 @@
 """The shapes of windows. `docs/time.md` gives each boundary rule."""
 
-from asyncstreams._durations import Duration, milliseconds
-from asyncstreams._errors import UsageError
+from asyncstreams._api.durations import Duration, milliseconds
+from asyncstreams._api.errors import UsageError
 
 
 class Hopping:

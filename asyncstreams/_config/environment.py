@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from asyncstreams._broker.protocol import Broker
-from asyncstreams._settings import Settings
+from asyncstreams._config.settings import Settings
 from asyncstreams._state.cache import Offload
 
 

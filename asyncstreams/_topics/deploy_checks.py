@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from contextlib import aclosing
 
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Broker, Partition
-from asyncstreams._errors import AsyncStreamsError
 from asyncstreams._formats import progress
 from asyncstreams._formats.manifest import Entry
 from asyncstreams._formats.stamps import is_watermark

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 
+from asyncstreams._api.errors import AsyncStreamsError, BrokerError, UsageError
+from asyncstreams._api.record import DeadLetter
 from asyncstreams._broker.protocol import Broker, Fenced, Incoming, Outgoing, Partition, TopicSpec
-from asyncstreams._errors import AsyncStreamsError, BrokerError, UsageError
+from asyncstreams._config.settings import Settings
 from asyncstreams._formats import letters, names
-from asyncstreams._record import DeadLetter
-from asyncstreams._runtime.catalog import COMPACTED, Catalog
-from asyncstreams._runtime.layout import Layout
-from asyncstreams._settings import Settings
+from asyncstreams._topics.internal import COMPACTED, InternalTopics
+from asyncstreams._topics.layout import Layout
 
 _LETTERS_A_TRANSACTION = 500
 _BYTES_A_TRANSACTION = 8 << 20
@@ -20,13 +20,13 @@ class Replay:
     """Letters that were written before `since`, in epoch milliseconds, are left alone."""
 
     def __init__(
-        self, broker: Broker, catalog: Catalog, settings: Settings, wall: Callable[[], int], *, since: int = 0
+        self, broker: Broker, topics: InternalTopics, settings: Settings, wall: Callable[[], int], *, since: int = 0
     ) -> None:
         if settings.dead_letter is None:
             raise UsageError("There is nothing to replay, since no dead_letter topic is set.")
         self._topic = settings.dead_letter
         self._broker = broker
-        self._catalog = catalog
+        self._catalog = topics
         self._settings = settings
         self._wall = wall
         self._since = since

@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
 
 START = 1000.0
 _INTERNALS = ("_selector", "_ready", "_scheduled", "_clock_resolution")

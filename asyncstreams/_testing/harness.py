@@ -11,24 +11,24 @@ from typing import Any, Literal, Self, overload
 
 from typing_extensions import TypeForm, TypeVar
 
+from asyncstreams._api.durations import Duration, epoch_ms, seconds, utc
+from asyncstreams._api.errors import UsageError
+from asyncstreams._api.record import DeadLetter, GivenHeaders, Record, Windowed, header_pairs
+from asyncstreams._api.store import Store
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster, Stored
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._codecs import Codec, Pending, codec_for
-from asyncstreams._durations import Duration, epoch_ms, seconds, utc
-from asyncstreams._environment import Environment, wall
-from asyncstreams._errors import UsageError
+from asyncstreams._config.environment import Environment, wall
+from asyncstreams._config.settings import nearest, one_of, positive
 from asyncstreams._formats import letters, names
 from asyncstreams._graph.tables import GlobalTable, Table, WindowedTable
 from asyncstreams._graph.topology import Topology
 from asyncstreams._observe.status import Status
-from asyncstreams._record import DeadLetter, GivenHeaders, Record, Windowed, header_pairs
-from asyncstreams._repeatable import counting_stopwatch, inline
 from asyncstreams._resource import Resource
-from asyncstreams._runtime.layout import Layout
-from asyncstreams._settings import nearest, one_of, positive
-from asyncstreams._store import Store
-from asyncstreams._virtual_time import VirtualClock
+from asyncstreams._testing.repeatable import counting_stopwatch, inline
+from asyncstreams._testing.virtual_time import VirtualClock
+from asyncstreams._topics.layout import Layout
 
 K = TypeVar("K", default=str)
 V = TypeVar("V", default=Any)
@@ -284,7 +284,7 @@ class Harness:
         while calm < 3 and not worker.commons.stopping.is_set():
             await asyncio.sleep(0.001)
             worker.hurry()
-            layout = worker.commons.catalog.layout
+            layout = worker.commons.topics.layout
             done = all(
                 (commit := self._cluster.committed(group, partition))
                 and commit.offset >= self._cluster.end_offset(partition)

@@ -6,9 +6,9 @@ from typing import Any, Generic, Literal, overload
 
 from typing_extensions import TypeVar
 
-from asyncstreams._durations import Duration
-from asyncstreams._record import GivenHeaders
-from asyncstreams._store import Store
+from asyncstreams._api.durations import Duration
+from asyncstreams._api.record import GivenHeaders
+from asyncstreams._api.store import Store
 
 Out = TypeVar("Out", default=Any)
 T = TypeVar("T")

@@ -7,23 +7,23 @@ when time reaches the horizon. An entry may be early, in which case the key is l
 from collections.abc import Iterable
 from heapq import heappop, heappush
 
-from asyncstreams._durations import DAWN, NEVER
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 
-_OPEN = (NEVER, b"")
+_OPEN = (MAX_TIME, b"")
 
 
-class Agenda:
+class TimerIndex:
     PAGE = 10_000  # How many entries are read from disk at once.
 
     def __init__(self, *, complete: bool) -> None:
-        self.horizon = _OPEN if complete else (DAWN, b"")
+        self.horizon = _OPEN if complete else (MIN_TIME, b"")
         self.earliest = self.horizon[0]  # Nothing is due before this.
         self._heap: list[tuple[int, bytes]] = []
         self._listed: dict[bytes, int] = {}
         self._reading: int | None = None  # The old horizon, while the next page is on its way.
 
     def note(self, key: bytes, due: int) -> None:
-        if due < self._listed.get(key, NEVER) and (due, key) < self.horizon:
+        if due < self._listed.get(key, MAX_TIME) and (due, key) < self.horizon:
             self._listed[key] = due
             heappush(self._heap, (due, key))
             self.earliest = min(self.earliest, due)
@@ -61,7 +61,7 @@ class Agenda:
         self.horizon = min(self.horizon, following or _OPEN)
         for due, key in entries:
             self.note(key, due)
-        self.peek(DAWN)
+        self.peek(MIN_TIME)
 
     def _shrink(self) -> None:
         live = sorted((due, key) for key, due in self._listed.items())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from asyncstreams._observe.status import Activity, Unfinished
 from asyncstreams._observe.text import error_text, key_text, secrets_of
 from asyncstreams._operators.batches import MapBatch
-from asyncstreams._operators.edges import Source
+from asyncstreams._operators.sources import Source
 from asyncstreams._runtime.commons import Commons
 from asyncstreams._runtime.task import Task
 from asyncstreams._scheduling.job import Job, Operator, Trial
@@ -19,7 +19,7 @@ class Lane(NamedTuple):
     head: Job
 
 
-class Census:
+class JobSnapshot:
     """A head is a job that no other of its key is ahead of."""
 
     def __init__(self, commons: Commons, tasks: list[Task]) -> None:

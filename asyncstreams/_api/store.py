@@ -5,8 +5,8 @@ from typing import Any, Generic
 
 from typing_extensions import TypeForm, TypeVar
 
-from asyncstreams._durations import Duration, seconds
-from asyncstreams._errors import UsageError
+from asyncstreams._api.durations import Duration, seconds
+from asyncstreams._api.errors import UsageError
 
 T = TypeVar("T", default=Any)
 

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._formats.names import murmur2
 from asyncstreams._runtime.failures import show_key
 from asyncstreams._runtime.reader import Reader
@@ -27,10 +27,10 @@ _FIX = (
 )
 
 
-class Placement:
+class CopartitionCheck:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._count = task.commons.catalog.layout.counts[task.id.topic]
+        self._count = task.commons.topics.layout.counts[task.id.topic]
         inputs = [reader for reader in task.readers if not reader.feed.replays]
         self._keys: dict[Reader, set[bytes]] = {reader: set() for reader in inputs}
         self._fitting = {reader: ["murmur2"] if reader.is_repartition else list(_HASHES) for reader in inputs}
@@ -43,7 +43,7 @@ class Placement:
         fitting = [name for name in self._fitting[reader] if _HASHES[name](key) % self._count == self._task.number]
         if "murmur2" in self._fitting[reader] and "murmur2" not in fitting:
             message = "%s is not partitioned by murmur2, so a join is right only if its other side is the same. %s"
-            self._task.commons.warn_rarely((Placement, reader.feed.topic), message, reader.feed.topic, _FIX)
+            self._task.commons.warn_rarely((CopartitionCheck, reader.feed.topic), message, reader.feed.topic, _FIX)
         self._fitting[reader] = fitting
         for other, names in self._fitting.items():
             for sure, unsure in ((other, reader), (reader, other)):

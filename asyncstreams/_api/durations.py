@@ -4,13 +4,13 @@ import math
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
-from asyncstreams._errors import UsageError
+from asyncstreams._api.errors import UsageError
 
 Duration: TypeAlias = float | timedelta
 
 # Event time is whole epoch milliseconds. These two lie outside every real timestamp.
-DAWN = -(1 << 62)
-NEVER = 1 << 62
+MIN_TIME = -(1 << 62)
+MAX_TIME = 1 << 62
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)

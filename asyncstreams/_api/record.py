@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeAlias
 from msgspec import Struct
 from typing_extensions import TypeVar
 
-from asyncstreams._durations import utc
+from asyncstreams._api.durations import utc
 
 K = TypeVar("K", default=Any, covariant=True)
 V = TypeVar("V", default=Any, covariant=True)

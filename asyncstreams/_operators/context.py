@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
-from asyncstreams._environment import Environment
+from asyncstreams._config.environment import Environment
+from asyncstreams._config.settings import Settings
 from asyncstreams._operators.destination import Destination
 from asyncstreams._plan import Node, Stage
 from asyncstreams._policies import Breaker, Limit
 from asyncstreams._scheduling.gates import Circuits, Gate
 from asyncstreams._scheduling.limits import Limiter
 from asyncstreams._scheduling.slots import Slots
-from asyncstreams._settings import Settings
-from asyncstreams._state.keyed import Shelf
-from asyncstreams._state.whole import WholeTable
+from asyncstreams._state.global_store import GlobalStore
+from asyncstreams._state.keyed import StoreInfo
 
 
 class Host(Protocol):
@@ -24,7 +24,7 @@ class Host(Protocol):
     loop: asyncio.AbstractEventLoop
     slots: Slots
     gates: list[Gate]
-    global_tables: dict[Node, WholeTable]
+    global_tables: dict[Node, GlobalStore]
 
     def destination(self, topic: str) -> Destination:
         """Raises `Pending` for a topic that has not been looked up yet."""
@@ -39,12 +39,12 @@ class Closer(Protocol):
     def __call__(self) -> object: ...
 
 
-class Site(NamedTuple):
+class OperatorContext(NamedTuple):
     host: Host
     stage: Stage
     node: Node
     rank: int
-    shelves: dict[str, Shelf]
+    shelves: dict[str, StoreInfo]
 
     @property
     def identity(self) -> tuple[str, int, str]:

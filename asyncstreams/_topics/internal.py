@@ -4,14 +4,14 @@ import logging
 from collections.abc import Mapping
 from random import Random
 
+from asyncstreams._api.errors import AsyncStreamsError, BrokerError, UsageError
 from asyncstreams._broker.protocol import Broker, Partition, TopicSpec
-from asyncstreams._errors import AsyncStreamsError, BrokerError, UsageError
+from asyncstreams._config.settings import Settings, topic_name
 from asyncstreams._formats import manifest, names
 from asyncstreams._formats.manifest import Entry
 from asyncstreams._plan import Plan
-from asyncstreams._runtime import stranding
-from asyncstreams._runtime.layout import PARKED, Layout
-from asyncstreams._settings import Settings, topic_name
+from asyncstreams._topics import deploy_checks
+from asyncstreams._topics.layout import PARKED, Layout
 
 log = logging.getLogger("asyncstreams")
 
@@ -23,7 +23,7 @@ _REPARTITIONED = KEPT | {"message.timestamp.type": "CreateTime"}
 _HEADROOM = 16_384  # For the headers that a dead letter or a parked record adds.
 
 
-class Catalog:
+class InternalTopics:
     layout: Layout
 
     def __init__(self, broker: Broker, plan: Plan, settings: Settings, random: Random) -> None:
@@ -52,8 +52,8 @@ class Catalog:
         stored = await read_manifest(self._broker, self._group, existing)
         kept = {topic: entry for topic, entry in stored.items() if topic in existing}
         wanted = self._entries(layout, counts, kept)
-        self._abandoned = stranding.abandoned(kept, wanted)
-        await stranding.refuse_stranding(self._broker, self._abandoned, existing)
+        self._abandoned = deploy_checks.abandoned(kept, wanted)
+        await deploy_checks.refuse_stranding(self._broker, self._abandoned, existing)
         deleted = sorted(stored.keys() & wanted.keys() - kept.keys())
         for topic in deleted:
             log.warning("%s was deleted, and what it held is gone. The app goes on from its offsets without it.", topic)
@@ -70,7 +70,7 @@ class Catalog:
 
     async def confirm_deploy(self) -> None:
         """Workers of the previous deploy go on writing until this one has joined, so its queues are checked again."""
-        await stranding.refuse_stranding(self._broker, self._abandoned, self.layout.counts)
+        await deploy_checks.refuse_stranding(self._broker, self._abandoned, self.layout.counts)
 
     async def refresh(self) -> bool:
         """Looks for new topics and partitions, and says whether the tasks have changed."""

@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncstreams._errors import AsyncStreamsError
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._formats.rows import Row
 from asyncstreams._state.keyed import COLD
 
@@ -27,7 +27,7 @@ CREATE TABLE changelogs (topic TEXT PRIMARY KEY, token TEXT NOT NULL, position I
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_MOST_ROWS = 4096
+_MAX_ROWS = 4096
 
 
 class Corrupt(AsyncStreamsError):
@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
     at: int  # The wall time when that was the changelog's end.
 
 
-class Disk:
+class SqliteStore:
     _db: sqlite3.Connection
 
     def __init__(self, path: Path) -> None:
@@ -126,8 +126,8 @@ class Disk:
 
     def _run(self, template: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
         results = []
-        for start in range(0, len(rows), _MOST_ROWS):
-            chunk = rows[start : start + _MOST_ROWS]
+        for start in range(0, len(rows), _MAX_ROWS):
+            chunk = rows[start : start + _MAX_ROWS]
             values = list(chain.from_iterable(chunk))
             marks = "?" if len(chunk[0]) == 1 else f"({','.join('?' * len(chunk[0]))})"
             results.append(self._db.execute(template.format(",".join([marks] * len(chunk))), values).fetchone())

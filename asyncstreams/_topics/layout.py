@@ -4,11 +4,11 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._errors import BrokerError
+from asyncstreams._config.settings import Settings, nearest
 from asyncstreams._formats import names
 from asyncstreams._plan import Input, Node, Plan, Stage
-from asyncstreams._settings import Settings, nearest
 
 PARKED = ".parked"  # The name of the shelf of parked records. No store can have it.
 

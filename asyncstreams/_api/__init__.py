@@ -1,0 +1,1 @@
+"""The values that users' code handles: errors, records, contexts, stores and the shapes of windows."""

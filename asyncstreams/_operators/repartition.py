@@ -1,0 +1,25 @@
+"""Writes records to the topic behind a `key_by`."""
+
+from typing import Any
+
+from asyncstreams._api.durations import MIN_TIME
+from asyncstreams._codecs import codec_for
+from asyncstreams._formats import stamps
+from asyncstreams._operators.context import OperatorContext
+from asyncstreams._operators.sinks import passed_on
+from asyncstreams._scheduling.job import Item, Job, Operator
+
+
+class Repartition(Operator):
+    def __init__(self, site: OperatorContext, topic: str, value: Any) -> None:
+        super().__init__(*site.identity)
+        self._codec = codec_for(value, topic)
+        self._destination = site.host.destination(topic)
+        self._lag = site.node.lag
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        flags = (stamps.LEADS if job.leads else 0) | (stamps.REPLAYED if job.replayed else 0)
+        stamp = stamps.encode_stamp(flags, max(MIN_TIME, job.stamp - self._lag), job.task.origin, job.id(item.path))
+        headers = [*passed_on(item.headers), (stamps.STAMP, stamp)]
+        self._destination.send(job, item.key, self._codec.dump(item.value), item.timestamp, headers)
+        return None

@@ -1,0 +1,52 @@
+"""Where a stage begins: decoding a record and reading its event time."""
+
+from asyncstreams._api.durations import epoch_ms
+from asyncstreams._codecs import codec_for
+from asyncstreams._operators.context import OperatorContext
+from asyncstreams._plan import Input
+from asyncstreams._scheduling.job import Item, Job, Operator
+
+# Kafka's own default for how far ahead a record's timestamp may be.
+_MAX_AHEAD = 3_600_000
+
+
+class Source(Operator):
+    """Decodes the values of one topic."""
+
+    def __init__(self, site: OperatorContext, entry: Input, topic: str) -> None:
+        super().__init__(*site.identity)
+        as_json = site.host.environment.as_json and entry.kind != "repartition"
+        self.key_codec = codec_for(entry.key, topic, is_key=True)
+        self.codec = codec_for(entry.value, topic, as_json=as_json)
+        self.decode = self.codec.decode
+        self._host = site.host
+        self._topic = topic
+        self.expects_keys = entry.order == "key"
+        self._timestamp = entry.timestamp
+        self.timed = entry.timestamp is not None or (site.stage.timed and entry.kind != "repartition")
+        self._latest = -1
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        data = item.value
+        value = self.codec.load(None) if data is None else self.decode(data)
+        if self.timed:
+            timestamp = item.timestamp if self._timestamp is None or data is None else epoch_ms(self._timestamp(value))
+            if not 0 <= timestamp <= self._latest:
+                self._check(timestamp)
+            item.timestamp = timestamp
+        if item.key is None and self.expects_keys:
+            self.expects_keys = False
+            message = "%s has records with a null key, which run in no order. Give them keys, or set order=."
+            self._host.warn_rarely(self, message, self._topic)
+        item.value = value
+        return self.next
+
+    def _check(self, timestamp: int) -> None:
+        self._latest = self._host.environment.wall() + _MAX_AHEAD
+        if timestamp < 0:
+            raise ValueError(f"The timestamp {timestamp} is before 1970. Check the producer, or timestamp=.")
+        if timestamp > self._latest:
+            raise ValueError(
+                f"The timestamp {timestamp} is more than an hour ahead of the clock, and would close every window. "
+                "It must be in epoch milliseconds. Check the producer's clock, or timestamp=."
+            )

@@ -1,0 +1,1 @@
+"""Internal topics, and the checks that are made at a deploy."""
