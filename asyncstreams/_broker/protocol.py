@@ -48,7 +48,10 @@ class Partition(NamedTuple):
 
 
 class Incoming(Protocol):
-    """A record as the broker delivered it. The runtime never changes one."""
+    """A record as the broker delivered it. The runtime never changes one.
+
+    In a header's name, whatever was not UTF-8 has become U+FFFD.
+    """
 
     @property
     def offset(self) -> int: ...
@@ -119,9 +122,10 @@ class Consumer(Protocol):
     async def poll(self, limit: int) -> list[Fetched]:
         """Waits, without deadline, for news of partitions that are not paused. Raises only what is fatal.
 
-        Returns at most `limit` records of each partition, and serves partitions fairly. Results are current at
-        the moment of return: nothing in them predates a `seek`, `pause` or `revoked`. The caller always polls
-        again promptly, and cancels a poll only before `close`.
+        Returns at most `limit` records of each partition, fewer where they would pass its share of `buffer_bytes`
+        once inflated, and serves partitions fairly. Results are current at the moment of return: nothing in them
+        predates a `seek`, `pause` or `revoked`. The caller always polls again promptly, and cancels a poll only
+        before `close`.
         """
 
     def seek(self, partition: Partition, offset: int) -> None:

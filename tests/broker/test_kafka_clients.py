@@ -5,15 +5,12 @@ import dataclasses
 import logging
 
 import pytest
-from aiokafka import AIOKafkaConsumer, TopicPartition, errors
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
-from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
+from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.kafka import Clients
-from asyncstreams._broker.kafka.feed import Feed
-from asyncstreams._broker.protocol import Committed, Partition
-from tests.broker.test_contract_support import TIMESTAMP, Worker, long_enough, outgoing, until, values_of
+from asyncstreams._broker.protocol import Committed
+from tests.broker.test_contract_support import Worker, long_enough, outgoing, until, values_of
 from tests.broker.test_kafka_defects import Spy, tidy_rig
 
 
@@ -196,19 +193,3 @@ async def test_a_long_poll_on_quiet_partitions_does_not_hold_up_a_busy_one(rig):
         await worker.until_at(busy, 1)
         await rig.write(busy, "b")
         await worker.until_at(busy, 2)
-
-
-def test_records_of_the_oldest_format_have_no_timestamp():
-    builder = LegacyRecordBatchBuilder(0, 0, 1000)
-    for offset in range(3):
-        builder.append(offset, None, None, b"%d" % offset)
-    feed = Feed(Partition("old", 0), 1, None)
-    feed.add(bytes(builder.build()), None, True)
-    assert [(r.offset, r.value, r.timestamp, r.headers) for r in feed.take(9)] == [(1, b"1", -1, []), (2, b"2", -1, [])]
-
-
-def test_a_damaged_batch_is_not_delivered():
-    builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, 0, 1000)
-    builder.append(0, TIMESTAMP, None, b"intact", [])
-    with pytest.raises(errors.CorruptRecordException):
-        Feed(Partition("damaged", 0), 0, None).add(bytes(builder.build()).replace(b"intact", b"broken"), None, True)

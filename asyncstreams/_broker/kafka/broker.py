@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from asyncstreams._broker.kafka.admin import Admin
+from asyncstreams._broker.kafka.batches import Inflater
 from asyncstreams._broker.kafka.calls import Backoff, spawn
 from asyncstreams._broker.kafka.clients import Clients
 from asyncstreams._broker.kafka.consumer import KafkaConsumer
@@ -28,6 +29,7 @@ class KafkaBroker(Admin):
         self._settings = settings
         self._clients: Clients = settings.clients or Clients()
         self._warnings = Warnings()
+        self._inflater = Inflater(settings.buffer_bytes)
         self._open: list[KafkaConsumer | KafkaProducer] = []
         self._readers: set[Reader] = set()
         self._closed = False
@@ -120,7 +122,7 @@ class KafkaBroker(Admin):
             "fetch_max_wait_ms": 500,
             "fetch_max_bytes": 4 << 20,
         }
-        return Fetching(self._clients, self._config | config | group, self._warnings)
+        return Fetching(self._clients, self._config | config | group, self._warnings, self._inflater)
 
     def _keep(self, client: KafkaConsumer | KafkaProducer) -> None:
         self._open = [each for each in self._open if not each.closed] + [client]

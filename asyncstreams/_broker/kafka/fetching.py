@@ -6,6 +6,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer
 
+from asyncstreams._broker.kafka.batches import Inflater
 from asyncstreams._broker.kafka.calls import end, spawn
 from asyncstreams._broker.kafka.clients import Clients, require_kept, unwrap
 from asyncstreams._broker.kafka.link import Link, Warnings
@@ -17,7 +18,8 @@ class Fetching:
 
     prefetcher: Prefetcher
 
-    def __init__(self, clients: Clients, config: dict[str, Any], warnings: Warnings) -> None:
+    def __init__(self, clients: Clients, config: dict[str, Any], warnings: Warnings, inflater: Inflater) -> None:
+        self._inflater = inflater
         self.made = clients.consumer(**config)
         self.inner = inner = unwrap(self.made, AIOKafkaConsumer)
         require_kept(
@@ -32,7 +34,7 @@ class Fetching:
 
     async def start(self, budget: Callable[[], int], wake: asyncio.Event) -> None:
         await self.made.start()
-        self.prefetcher = Prefetcher(self.made, self.inner, self.link, budget, wake)
+        self.prefetcher = Prefetcher(self.made, self.inner, self.link, budget, self._inflater, wake)
         await asyncio.sleep(0)  # aiokafka's `stop` raises CancelledError if its tasks have yet to take a step.
 
     async def close(self) -> None:

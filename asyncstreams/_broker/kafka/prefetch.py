@@ -23,6 +23,7 @@ from typing import Any
 from aiokafka import ConsumerRecord, TopicPartition, errors
 from aiokafka.consumer.fetcher import READ_COMMITTED, Fetcher
 
+from asyncstreams._broker.kafka.batches import Inflater, TooLarge
 from asyncstreams._broker.kafka.calls import end, spawn
 from asyncstreams._broker.kafka.faults import describe, translate
 from asyncstreams._broker.kafka.feed import Feed
@@ -45,7 +46,9 @@ _INHERITED = (
 
 
 class Prefetcher(Fetcher):  # type: ignore[misc]
-    def __init__(self, made: Any, consumer: Any, link: Link, budget: Callable[[], int], wake: asyncio.Event) -> None:
+    def __init__(
+        self, made: Any, consumer: Any, link: Link, budget: Callable[[], int], inflater: Inflater, wake: asyncio.Event
+    ) -> None:
         """Installs itself in the started `consumer`, which `made` is or wraps. `wake` is set when there is news."""
         original = consumer._fetcher
         original._fetch_task.cancel()
@@ -56,6 +59,8 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
         self._made = made
         self._link = link
         self._budget = budget
+        self._inflater = inflater
+        self._inflated: dict[Feed, None] = {}  # Those that hold an inflated batch, last read last.
         self._wake = wake
         self._bare = _is_stock(made.getmany) and not (self._key_deserializer or self._value_deserializer)
         self._feeds: dict[Partition, Feed] = {}
@@ -83,6 +88,7 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
         """Makes every partition silent until its next seek."""
         self._feeds.clear()
         self._news.clear()
+        self._inflated.clear()
 
     async def take(self, limit: int) -> list[Fetched]:
         """Up to `limit` records of each partition. It suspends only if a user's `getmany` does."""
@@ -106,7 +112,7 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
     def seek_to(self, tp: Any, offset: int) -> None:
         self._subscriptions.seek(tp, offset)
         partition = Partition(*tp)
-        self._feeds[partition] = Feed(partition, offset, self._subscriptions._assigned_state(tp))
+        self._feeds[partition] = Feed(partition, offset, self._subscriptions._assigned_state(tp), self._inflater)
         self._news.pop(partition, None)
         self._replan.set()
 
@@ -115,9 +121,10 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
     ) -> dict[Any, list[Any]]:
         delivered = {}
         allowed = max_records or self._limit * len(self._news)
+        allowance = max(1, min(self._budget() * 3 // 4 // (len(self._news) or 1), 2 * self._max_partition_fetch_bytes))
         for partition, feed in list(self._news.items()):
             if allowed and not feed.state.paused and (not partitions or partition in partitions):
-                records = self._read(feed, min(self._limit, allowed))
+                records = self._read(feed, min(self._limit, allowed), allowance)
                 allowed -= len(records)
                 if records:
                     delivered[TopicPartition(*partition)] = records if self._bare else self._dressed(partition, records)
@@ -140,14 +147,21 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
 
     # Delivering.
 
-    def _read(self, feed: Feed, limit: int) -> list[Incoming]:
+    def _read(self, feed: Feed, limit: int, allowance: int) -> list[Incoming]:
         held = feed.held
         self._taken.append((feed, feed.position))
         try:
-            records = feed.take(limit)
+            records = feed.take(limit, allowance)
+        except TooLarge:
+            raise Refused(
+                f"The batch at offset {feed.position} of {feed.partition} inflates to more than "
+                f"{self._inflater.limit:,} bytes. Raise buffer_bytes above its size, and have its producer write "
+                "smaller batches."
+            ) from None
         except Exception as error:
             where = f"{feed.partition} after offset {feed.position}"
             raise Refused(f"Cannot decode a batch in {where}: {describe(error)}.") from error
+        self._bound_inflated(feed)
         feed.state.consumed_to(feed.position)
         del self._news[feed.partition]
         if feed.held:
@@ -155,6 +169,17 @@ class Prefetcher(Fetcher):  # type: ignore[misc]
         if feed.held < held and feed.tailed_at != feed.fetch_offset:
             self._replan.set()
         return records
+
+    def _bound_inflated(self, feed: Feed) -> None:
+        self._inflated.pop(feed, None)
+        if feed.inflated:
+            excess = feed.inflated + sum(other.inflated for other in self._inflated) - 2 * self._budget()
+            while excess > 0 and self._inflated:
+                oldest = next(iter(self._inflated))
+                excess -= oldest.inflated
+                oldest.deflate()
+                del self._inflated[oldest]
+            self._inflated[feed] = None
 
     def _dressed(self, partition: Partition, records: list[Any]) -> list[Any]:
         """The records as aiokafka documents them, for a user's code to see."""
