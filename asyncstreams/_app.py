@@ -51,11 +51,11 @@ class App:
     async def get(self, store_or_table: Any, key: Any) -> Any:
         """The key's committed value, or its open windows. Raises `NotLocal` unless this worker has the key."""
         if isinstance(store_or_table, Store):
-            return await look_up(self._worker, store_or_table._name, key)
+            return await look_up(self._worker, store_or_table._name, key, is_global=False)
         node = getattr(getattr(store_or_table, "_place", None), "node", None)
         if node is None or (not hasattr(store_or_table, "changes") and node.kind != "global_table"):
             raise UsageError(f"get takes a Store or a table, not {type(store_or_table).__name__}.")
-        return await look_up(self._worker, node.name, key)
+        return await look_up(self._worker, node.name, key, is_global=node.kind == "global_table")
 
     async def replay(self, where: Callable[[DeadLetter], object] | None = None) -> int:
         """Runs dead letters again, each at most once, and returns how many. `where` picks among them."""

@@ -89,6 +89,9 @@ class Record(Generic[K, V]):
         """The value of the last header with this name, or None."""
         return next((value for found, value in reversed(self.headers) if found == name), None)
 
+    def _with_value(self, value: Any) -> Record[K, Any]:
+        return Record(self.key, value, *self._rest()[1:])
+
     def _rest(self) -> tuple[Any, ...]:
         return self.value, self.headers, self.timestamp_ms, self.topic, self.partition, self.offset, self.id
 

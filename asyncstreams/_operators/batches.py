@@ -18,7 +18,7 @@ from typing import Any
 from msgspec import Struct
 
 from asyncstreams._api.errors import Reject, RetryAfter
-from asyncstreams._codecs import Pending
+from asyncstreams._codecs import Pending, detached
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.steps import Step, is_async
 from asyncstreams._scheduling.calls import Excused, gravest, unwrap
@@ -223,7 +223,7 @@ class _Caller(Step):
 def _exhaust(function: Callable[[list[Any]], Any], values: list[Any]) -> Any:
     """Runs a generator inside the call, where its thread or process and its timeout apply."""
     results = function(values)
-    return list(results) if isinstance(results, Iterator) else results
+    return [detached(each) for each in results] if isinstance(results, Iterator) else results
 
 
 def _checked(result: Any, count: int) -> list[Any]:

@@ -42,6 +42,9 @@ class LiveRecord(Record[Any, Any]):
     def id(self) -> str:
         return self._job.id(self._item.path).hex()
 
+    def _with_value(self, value: Any) -> Record[Any, Any]:
+        return LiveRecord(self._job, self._item.child(value, b""))
+
     def __reduce__(self) -> tuple[Any, ...]:
         try:
             key = None if self._item.key is None else self.key

@@ -14,8 +14,8 @@ from asyncstreams._api.durations import MAX_TIME, Duration, epoch_ms, millisecon
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import GivenHeaders, Timer, header_pairs
 from asyncstreams._api.store import Store
-from asyncstreams._codecs import Codec, codec_for
-from asyncstreams._formats import names, rows
+from asyncstreams._codecs import Codec, detached, state_codec
+from asyncstreams._formats import Unreadable, names, rows
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
@@ -50,7 +50,7 @@ class Process(Step):
         for store in stores:
             shelf = site.shelves[store._name]
             ttl = None if store._ttl is None else max(1, round(store._ttl * 1000))
-            self.stores[store] = BoundStore(shelf, codec_for(store._type, shelf.topic), ttl)
+            self.stores[store] = BoundStore(shelf, state_codec(store._type, shelf.topic, store._name), ttl)
         self.timers = site.shelves.get(self.name) if any(each.shape == "timers" for each in site.node.stores) else None
         self.lag = site.node.lag
         self.wall = site.host.environment.wall
@@ -71,17 +71,26 @@ class Process(Step):
 
     def _invoke(self, job: Job, item: Item, subject: object) -> Any:
         job.context = context = LiveContext(self, job, item)
-        return self.function(subject, snapshot(context, self.stores) if self._remote else context)
+        if not self._remote:
+            return self.function(subject, context)
+        remote = snapshot(context, self.stores)
+        context._unreadable = None  # That counts only if the handler asks for the value.
+        return self.function(subject, remote)
 
     def recover(self, job: Job, error: BaseException, began: float | None = None) -> Operator | None:
-        if isinstance(job.context, LiveContext):
-            job.context._open, job.context = False, None
+        context = job.context
+        if isinstance(context, LiveContext):
+            context._open, job.context = False, None
+            if context._unreadable is not None:  # No retry can help, whatever the handler made of the error.
+                return job.task.give_up(job, self, context._unreadable, job.attempt)
         return super().recover(job, error, began)
 
     def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:
         context: LiveContext = job.context
         if self._remote:
             result._replay(context, self.stores)
+        if context._unreadable is not None:  # The handler caught it, and went on without the key's state.
+            raise context._unreadable
         job.context, context._open = None, False
         if context._writes:
             state = state_of(job)
@@ -110,7 +119,7 @@ class OnTimer(Process):
 
 
 class LiveContext(Context[Any]):
-    __slots__ = ("_emitted", "_item", "_job", "_open", "_step", "_writes")
+    __slots__ = ("_emitted", "_item", "_job", "_open", "_step", "_unreadable", "_writes")
 
     def __init__(self, step: Process, job: Job, item: Item) -> None:
         self._step = step
@@ -119,6 +128,7 @@ class LiveContext(Context[Any]):
         self._emitted: list[Item] = []
         self._writes: dict[bytes, tuple[StoreInfo, Row | None]] = {}
         self._open = True
+        self._unreadable: Unreadable | None = None
 
     @property
     def attempt(self) -> int:
@@ -131,7 +141,7 @@ class LiveContext(Context[Any]):
     def emit(self, value: Any, headers: GivenHeaders | None = None) -> None:
         if not self._open:
             raise self._closed()
-        child = self._item.child(value, b"%s%d" % (self._step.tag, len(self._emitted)))
+        child = self._item.child(detached(value), b"%s%d" % (self._step.tag, len(self._emitted)))
         if headers:
             child.headers = (*child.headers, *header_pairs(headers))
         self._emitted.append(child)
@@ -193,7 +203,11 @@ class _LiveValue(KeyValue[Any]):
         row = written[1] if written else (job.state or state_of(job)).rows.get(shelf.prefix)
         if row is None or (row[1] and row[2] <= job.stamp):
             return default
-        return codec.decode(row[0])
+        try:
+            return codec.decode(row[0])
+        except Unreadable as error:
+            context._unreadable = error
+            raise
 
     def set(self, value: Any) -> None:
         context, (shelf, codec, ttl) = self._context, self._store

@@ -10,6 +10,8 @@ from asyncstreams._api.durations import Duration
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import GivenHeaders, header_pairs
 from asyncstreams._api.store import Store
+from asyncstreams._codecs import detached
+from asyncstreams._formats import Unreadable
 
 
 class RemoteContext(Context[Any]):
@@ -19,6 +21,7 @@ class RemoteContext(Context[Any]):
         self._values = values
         self._written: dict[str, bool] = {}  # By store: whether it was set, or else deleted.
         self._log: list[tuple[str, Any, dict[str, Any]]] = []
+        self._unreadable: str | None = None  # A store whose value the handler asked for, and that does not decode.
 
     @property
     def attempt(self) -> int:
@@ -29,7 +32,7 @@ class RemoteContext(Context[Any]):
         return self._id
 
     def emit(self, value: Any, headers: GivenHeaders | None = None) -> None:
-        self._log.append(("emit", value, {"headers": header_pairs(headers or ())}))
+        self._log.append(("emit", detached(value), {"headers": header_pairs(headers or ())}))
 
     def state(self, store: Store[Any]) -> KeyValue[Any]:
         if store._name not in self._values:
@@ -45,6 +48,9 @@ class RemoteContext(Context[Any]):
         self._log.append(("cancel", name, {}))
 
     def _replay(self, context: Context[Any], stores: Iterable[Store[Any]]) -> None:
+        for store in stores:
+            if store._name == self._unreadable:
+                context.state(store).get()  # It fails again here, where it stops the app.
         for method, subject, keywords in self._log:
             getattr(context, method)(subject, **keywords)
         for store in stores:
@@ -57,6 +63,7 @@ class _Unread(NamedTuple):
     """Stands for a value that could not be read, which fails only a handler that asks for it."""
 
     why: str
+    damaged: bool
 
 
 class _RemoteValue(KeyValue[Any]):
@@ -67,6 +74,8 @@ class _RemoteValue(KeyValue[Any]):
     def get(self, default: Any = None) -> Any:
         value = self._context._values[self._name]
         if isinstance(value, _Unread):
+            if value.damaged:
+                self._context._unreadable = self._name
             raise ValueError(value.why)
         return default if value is None else deepcopy(value)
 
@@ -87,9 +96,13 @@ def _read(held: KeyValue[Any]) -> Any:
     try:
         return held.get()
     except Exception as error:
-        return _Unread(f"The state cannot be read. {type(error).__name__}: {error}")
+        return _Unread(f"The state cannot be read. {type(error).__name__}: {error}", isinstance(error, Unreadable))
 
 
 def run_remotely(function: Callable[..., Any], subject: object, context: RemoteContext) -> RemoteContext:
-    function(subject, context)
+    try:
+        function(subject, context)
+    except Exception:
+        if context._unreadable is None:
+            raise
     return context

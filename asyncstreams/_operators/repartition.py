@@ -3,7 +3,7 @@
 from typing import Any
 
 from asyncstreams._api.durations import MIN_TIME
-from asyncstreams._codecs import codec_for
+from asyncstreams._codecs import exact_codec
 from asyncstreams._formats import stamps
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.sinks import passed_on
@@ -13,7 +13,7 @@ from asyncstreams._scheduling.job import Item, Job, Operator
 class Repartition(Operator):
     def __init__(self, site: OperatorContext, topic: str, value: Any) -> None:
         super().__init__(*site.identity)
-        self._codec = codec_for(value, topic)
+        self._codec = exact_codec(value, topic, f"The value for {topic}")
         self._destination = site.host.destination(topic)
         self._lag = site.node.lag
 

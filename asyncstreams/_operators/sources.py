@@ -2,6 +2,7 @@
 
 from asyncstreams._api.durations import epoch_ms
 from asyncstreams._codecs import codec_for
+from asyncstreams._codecs.keys import ForeignKeys
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._plan import Input
 from asyncstreams._scheduling.job import Item, Job, Operator
@@ -25,6 +26,8 @@ class Source(Operator):
         self._timestamp = entry.timestamp
         self.timed = entry.timestamp is not None or (site.stage.timed and entry.kind != "repartition")
         self._latest = -1
+        keeps_foreign_keys = site.stage.joint and entry.kind != "repartition" and not as_json
+        self._foreign_keys = ForeignKeys(entry.key, topic) if keeps_foreign_keys else None
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         data = item.value
@@ -38,6 +41,8 @@ class Source(Operator):
             self.expects_keys = False
             message = "%s has records with a null key, which run in no order. Give them keys, or set order=."
             self._host.warn_rarely(self, message, self._topic)
+        if self._foreign_keys is not None and item.key is not None and not self._foreign_keys.check(item.key):
+            self._foreign_keys = None
         item.value = value
         return self.next
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from asyncstreams._codecs import Codec, by_own_type, codec_for
+from asyncstreams._codecs import Codec, by_own_type, codec_for, detached
 from asyncstreams._operators import pools
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
@@ -103,13 +103,13 @@ async def _gather_async(function: Callable[[Any], Any], value: Any) -> list[Any]
     results = function(value)
     if inspect.isawaitable(results):
         results = await results
-    return [each async for each in results] if isinstance(results, AsyncIterable) else _listed(results)
+    return [detached(each) async for each in results] if isinstance(results, AsyncIterable) else _listed(results)
 
 
 def _listed(results: Any) -> list[Any]:
     if isinstance(results, str | bytes | Mapping) or not isinstance(results, Iterable):
         raise TypeError(f"A flat_map function must yield values or return a list, not {type(results).__name__}.")
-    return list(results)
+    return [detached(each) for each in results]
 
 
 class Branch(Step):

@@ -12,23 +12,24 @@ from asyncstreams._plan import Node, Stage
 from asyncstreams._runtime.worker import Worker
 
 
-async def look_up(worker: Worker, name: str, key: Any) -> Any:
+async def look_up(worker: Worker, name: str, key: Any, *, is_global: bool) -> Any:
+    """A global table goes by the name of its topic, which a store may have too."""
     while True:
         try:
-            return await _look_up(worker, name, key)
+            return await _look_up(worker, name, key, is_global)
         except Pending as pending:
             await pending.wait()
 
 
-async def _look_up(worker: Worker, name: str, key: Any) -> Any:
+async def _look_up(worker: Worker, name: str, key: Any, is_global: bool) -> Any:
     commons = worker.commons
     if commons.stopping.is_set():
         raise NotLocal("This worker is stopping.")
     for node in commons.global_tables:
-        if node.name == name:
+        if is_global and node.name == name:
             return await _in_global_table(worker, node, key)
     for stage in commons.plan.stages:
-        if name in stage.stores:
+        if not is_global and name in stage.stores:
             return await _in_stage(worker, stage, name, key)
     raise UsageError(f"This topology has no store or table called {name}.")
 

@@ -1,0 +1,140 @@
+"""Codecs for the bytes that the app reads back itself: a value comes back as it went in, or its record fails.
+
+Encoders do not check a value against its type, and JSON holds less than Python does. So each write is decoded again
+and compared, unless its type is one that cannot change. That finds every such fault while the record that caused it
+can still be blamed. A value that only changes shape, as a tuple in a bare `list` does, is let through with one
+warning, because programs rely on that.
+"""
+
+import logging
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from asyncstreams._codecs.annotations import Parts, is_pydantic, mentioned, take_apart
+from asyncstreams._codecs.changes import Change, Harm, equal, reason, unreadable, worst_change
+from asyncstreams._codecs.choice import codec_for
+from asyncstreams._codecs.codec import Codec, Decode, Encode
+from asyncstreams._codecs.json import encode_json
+from asyncstreams._codecs.spelling import encode_in_full, plain_in_full
+from asyncstreams._formats import Unreadable
+
+log = logging.getLogger("asyncstreams")
+
+
+def exact_codec(annotation: Any, topic: str, what: str, *, is_key: bool = False) -> Codec:
+    """`what` starts the sentence of a refusal, as in "The value at by-shop"."""
+    codec, parts = codec_for(annotation, topic, is_key=is_key), take_apart(annotation)
+    bare = parts.constrained if parts.serde is None else None
+    if bare is str or bare is bytes:
+        return codec
+    checked = _RoundTrip(codec, parts, what, is_key).encode
+    encode = _unless_int(checked) if bare is int else checked
+    return Codec(codec.name, codec.decode, encode, nullable=codec.nullable)
+
+
+def state_codec(annotation: Any, topic: str, store: str) -> Codec:
+    """The codec of what a store, total, window or join keeps."""
+    return StateCodec(exact_codec(annotation, topic, f"The value for {store}"), store)
+
+
+class StateCodec(Codec):
+    """Stored bytes that do not decode are no fault of the record that needs them, so they stop the app."""
+
+    __slots__ = ("_store",)
+
+    def __init__(self, codec: Codec, store: str) -> None:
+        self._store = store
+        super().__init__(codec.name, self._blaming_store(codec), codec.encode, nullable=codec.nullable)
+
+    def load(self, data: bytes | None) -> Any:
+        if data is None and not self.nullable:
+            raise self._unreadable("it is None")
+        return super().load(data)
+
+    def _blaming_store(self, codec: Codec) -> Decode:
+        quick, thorough = codec.quick_decode, codec.decode
+
+        def decode(data: bytes) -> Any:
+            try:
+                return quick(data)
+            except Exception:
+                pass
+            try:
+                return thorough(data)
+            except Exception as error:
+                raise self._unreadable(reason(error)) from None
+
+        return decode
+
+    def _unreadable(self, why: str) -> Unreadable:
+        return Unreadable(
+            f"The state in {self._store} cannot be read as {self.name}: {why}. If its type has changed, give it one "
+            "that also reads the old values, or a new name to start empty."
+        )
+
+
+def is_own_serde(serde: Any) -> bool:
+    """Whether the user wrote it."""
+    return serde is not None and not getattr(serde, "__module__", "").startswith("asyncstreams.")
+
+
+def _unless_int(checked: Encode) -> Encode:
+    def encode(value: Any) -> bytes:
+        return encode_json(value) if type(value) is int else checked(value)
+
+    return encode
+
+
+class _RoundTrip:
+    def __init__(self, codec: Codec, parts: Parts, what: str, is_key: bool) -> None:
+        kinds = list(mentioned(parts.base))
+        has_deque, has_model = any(kind is deque for kind in kinds), any(map(is_pydantic, kinds))
+        keeps_maxlen = has_deque and not has_model and parts.serde is None
+        self._encode = encode_in_full if keeps_maxlen else codec.encode
+        self._decode = codec.quick_decode
+        self._trusts_equality = keeps_maxlen or not has_deque  # Deques are equal whatever their maxlen.
+        self._encode_plain = encode_json if parts.serde is None else parts.serde.encode
+        self._subject = f"{what} does not fit its type, {codec.name}"
+        self._warned = False
+        # What a user's serde keeps is for it to say. A key is told from others by its bytes, read back or not.
+        self._is_key, self._own_serde = is_key, is_own_serde(parts.serde)
+        self._allowed = Harm.ERASED if self._own_serde else Harm.ALTERED if is_key else Harm.CONVERTED
+
+    def encode(self, value: Any) -> bytes:
+        data = self._encode(value)
+        try:
+            back = self._decode(data)
+            if type(back) is type(value) and back == value and self._trusts_equality:
+                return data
+        except Exception:
+            pass
+        return self._look_closer(value, data)
+
+    def _look_closer(self, value: Any, data: bytes) -> bytes:
+        change, readable = self._change(value, data)
+        if change and not (self._is_key or self._own_serde):  # Other bytes would move a key.
+            with suppress(Exception):
+                fuller = self._encode_plain(plain_in_full(value))
+                if fuller != data:
+                    remaining, fuller_readable = self._change(value, fuller)
+                    if remaining is None or remaining.harm < change.harm:
+                        data, change, readable = fuller, remaining, fuller_readable
+        if change is None:
+            return data
+        if change.harm > self._allowed or not (readable or self._is_key):
+            raise ValueError(f"{self._subject}: {change}")
+        if not self._warned:
+            self._warned = True
+            log.warning("%s: %s", self._subject, change)
+        return data
+
+    def _change(self, value: Any, data: bytes) -> tuple[Change | None, bool]:
+        """How `data` differs from the value, and whether it decodes at all."""
+        try:
+            back = self._decode(data)
+        except Exception as error:
+            return unreadable(value, error), False
+        if self._trusts_equality and type(back) is type(value) and equal(back, value):
+            return None, True
+        return worst_change(value, back), True
