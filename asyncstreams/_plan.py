@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Stored(NamedTuple):
     """Something that keeps rows under a name."""
 
     name: str
-    shape: str  # What the rows mean. A deploy may not change it.
+    shape: str  # What the rows mean. A deploy may change only the grace in it.
     expires: bool = False
 
 
@@ -65,10 +65,24 @@ class Node:
         return (child for port in self.ports for child in port)
 
 
+def lags(nodes: list[Node], less: Mapping[Node, int]) -> dict[Node, int]:
+    """The sum of the delays above each node of a stage, with `less` taken off the delays of some."""
+    found = dict.fromkeys(nodes, 0)
+    right_sides = {node.beside: node for node in nodes if node.beside and node.timed}
+    for node in nodes:
+        if right := right_sides.get(node):  # Both sides of a join go by one clock.
+            found[node] = found[right] = max(found[node], found[right])
+        for number, port in enumerate(node.ports):
+            delay = node.delays[number] - less.get(node, 0) if number in node.delays else 0
+            for child in port:
+                found[child] = max(found[child], found[node] + delay)
+    return found
+
+
 @dataclass(eq=False)
 class Stage:
     name: str
-    nodes: list[Node]  # Each comes after all that feed it.
+    nodes: list[Node]  # Each comes after all that feed it, or feed the other side of its join.
     feeds: dict[str, Stage] = field(default_factory=dict)  # The repartition topics it writes, and their readers.
     timed: bool = False
     transactional: bool = False

@@ -13,6 +13,7 @@ class Entry(msgspec.Struct, frozen=True):
     partitions: int
     token: str  # New whenever the topic is, so that a local copy of an older one is never trusted.
     source: str = ""  # For parked records, the input that they came from.
+    left: int | msgspec.UnsetType = msgspec.UNSET  # When a deploy that does not use this changelog started.
 
 
 class Manifest(msgspec.Struct):

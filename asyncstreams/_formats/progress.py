@@ -23,6 +23,14 @@ _PREFIX = "asyncstreams:"
 _MAX_BYTES = 256 << 20
 
 
+class Period(NamedTuple):
+    """Up to an event time, a store's rows fell due `shift` later than its changelog says."""
+
+    store: str
+    until: int
+    shift: int
+
+
 @dataclass
 class Progress:
     position: int  # Everything below is finished, but for the gaps. Nothing at or above it is.
@@ -33,6 +41,7 @@ class Progress:
     upstream: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # Each writer's last watermark.
     parked: int = 0
     timers_due: bool = False
+    periods: list[Period] = field(default_factory=list)  # Empty unless a deploy has changed a grace.
 
     @property
     def offset(self) -> int:
@@ -70,6 +79,7 @@ class _Detail(msgspec.Struct, array_like=True):
     time: int
     high: int
     upstream: list[tuple[int, int, int, int]]
+    periods: list[Period] = []  # Written only if there are any. A release that does not know them passes over them.
 
 
 def _deltas(numbers: list[int]) -> list[int]:
@@ -87,8 +97,10 @@ def encode_detail(progress: Progress) -> bytes:
         progress.time,
         progress.high,
         [(origin, *mark) for origin, mark in progress.upstream.items()],
+        progress.periods,
     )
-    return zlib.compress(msgspec.msgpack.encode(detail), wbits=-15)
+    fields = msgspec.structs.astuple(detail)
+    return zlib.compress(msgspec.msgpack.encode(fields if progress.periods else fields[:-1]), wbits=-15)
 
 
 def encode(progress: Progress, detail: bytes | Spill) -> str:
@@ -146,7 +158,7 @@ def _add_detail(progress: Progress, detail: bytes) -> None:
     stamps = zip(accumulate(found.times), accumulate(found.stamps), strict=True)
     progress.gaps = list(zip(edges[::2], edges[1::2], strict=True))
     progress.stamps = dict(zip(accumulate(found.offsets), stamps, strict=True))
-    progress.time, progress.high = found.time, found.high
+    progress.time, progress.high, progress.periods = found.time, found.high, found.periods
     progress.upstream = {origin: (watermark, state, read) for origin, watermark, state, read in found.upstream}
 
 

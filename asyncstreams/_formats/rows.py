@@ -63,6 +63,11 @@ def decode_row(data: bytes) -> Row:
     return data[_TIMED.size :], clock, due
 
 
+def shifted(row: Row | None, shift: int) -> Row | None:
+    """The row, due that much later if it goes by event time."""
+    return (row[0], EVENT, row[2] + shift) if row is not None and row[1] == EVENT else row
+
+
 def ordered(number: int) -> bytes:
     """Eight bytes that sort as the number does."""
     return (number + _BIAS).to_bytes(8)

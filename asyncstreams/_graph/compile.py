@@ -11,7 +11,7 @@ from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
 from asyncstreams._graph.builder import Graph, Rekeying, require_type
 from asyncstreams._operators.repartition import Repartition
-from asyncstreams._plan import Input, Node, Plan, Stage
+from asyncstreams._plan import Input, Node, Plan, Stage, lags
 from asyncstreams._resource import Resource
 
 
@@ -84,8 +84,15 @@ def _connected(nodes: list[Node]) -> list[list[Node]]:
 
 
 def _in_order(nodes: list[Node]) -> list[Node]:
-    """Parents first, and otherwise in the order in which they were added."""
+    """Parents first, and otherwise in the order in which they were added.
+
+    Rows that fall due together go in this order. A join's rows must outlast the results of both its sides.
+    """
     parents = {node: [other for other in nodes if node in other.children] for node in nodes}
+    for node in nodes:
+        if node.beside and node.timed:
+            parents[node.beside] += parents[node]
+            parents[node].append(node.beside)
     ordered: dict[Node, None] = {}
     while len(ordered) < len(nodes):
         ordered[next(node for node in nodes if node not in ordered and all(p in ordered for p in parents[node]))] = None
@@ -98,14 +105,10 @@ def _follow_edges(stage: Stage) -> None:
             node.key_topic = node.input.topics[0] if node.input.topics else node.name
             # A table's timestamps move event time only if its changes reach something that follows it.
             node.timed = node.input.kind == "table" and _needs_time(node, stage)
-        for number, port in enumerate(node.ports):
-            for child in port:
-                child.lag = max(child.lag, node.lag + node.delays.get(number, 0))
-                child.key_topic = child.key_topic or node.key_topic
-    for node in stage.nodes:  # Both sides of a join go by one clock.
-        if node.beside and node.timed and node.lag != node.beside.lag:
-            node.lag = node.beside.lag = max(node.lag, node.beside.lag)
-            _follow_edges(stage)
+        for child in node.children:
+            child.key_topic = child.key_topic or node.key_topic
+    for node, lag in lags(stage.nodes, {}).items():
+        node.lag = lag
 
 
 def _needs_time(node: Node, stage: Stage) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from asyncstreams._observe.status import Kind, Status, StepStatus, Verdict
 
 _WORKER_SUMS = ("finished", "rate", "backlog", "lag", "running", "concurrency", "buffered", "buffer_records")
-_STEP_SUMS = ("done", "failed", "retried", "given_up", "late", "rate", "failure_rate", "running", "waiting")
+_STEP_SUMS = ("done", "failed", "retried", "given_up", "late", "missed", "rate", "failure_rate", "running", "waiting")
 
 
 def merge(workers: Sequence[Status | None]) -> Status | None:

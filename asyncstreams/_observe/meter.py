@@ -10,7 +10,7 @@ from asyncstreams._scheduling.calls import LATENCY_BOUNDS, Call
 from asyncstreams._scheduling.job import Operator
 
 _WINDOW = 5
-_COUNTERS = ("done", "failed", "retried", "given_up", "late")
+_COUNTERS = ("done", "failed", "retried", "given_up", "late", "missed")
 
 
 class Counts(NamedTuple):
@@ -21,6 +21,7 @@ class Counts(NamedTuple):
     retried: int = 0
     given_up: int = 0
     late: int = 0
+    missed: int = 0
     calls: int = 0
     seconds: float = 0
     at_most: tuple[int, ...] = (0,) * len(LATENCY_BOUNDS)

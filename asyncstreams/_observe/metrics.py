@@ -32,6 +32,7 @@ _OF_STEP = (
     ("step_retries_total", "retried", "Attempts that were put off, to be made again."),
     ("step_given_up_total", "given_up", "Records that were dead-lettered or skipped."),
     ("step_late_total", "late", "Records that came too late for their window or join."),
+    ("step_missed_total", "missed", "Records for which a join found no match."),
     ("step_running_records", "running", "Records in a call of the step."),
     ("step_waiting_records", "waiting", "Records that are first of their key and wait at the step."),
     ("step_concurrency_limit", "concurrency", "The step's own limit on calls."),

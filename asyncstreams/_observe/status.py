@@ -87,6 +87,7 @@ class StepStatus:
     retried: int = 0
     given_up: int = 0
     late: int = 0
+    missed: int = 0  # Records for which a join found no match.
     rate: float = 0
     failure_rate: float = 0
     running: int = 0

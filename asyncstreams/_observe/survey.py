@@ -41,6 +41,7 @@ def steps(commons: Commons, census: JobSnapshot, now: Reading, then: Reading) ->
                 retried=counts.retried,
                 given_up=counts.given_up,
                 late=counts.late,
+                missed=counts.missed,
                 rate=(counts.done - before.done) / span if span else 0,
                 failure_rate=(counts.failed - before.failed) / span if span else 0,
                 running=running,

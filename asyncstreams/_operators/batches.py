@@ -58,6 +58,9 @@ class _Batch:
         self.tickets = [ticket for ticket in self.tickets if not ticket.job.dead]
         return self.tickets
 
+    def precedes(self, table: str) -> bool:
+        return False
+
     def set_aside(self, job: Job) -> bool:
         return all(ticket.job.dead or ticket.job.task.draining for ticket in self.tickets)
 

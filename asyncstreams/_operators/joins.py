@@ -38,6 +38,7 @@ class JoinSide(Expiring):
         super().__init__(site, shape.name)
         topic = self.shelf.topic
         self._codecs = (codec_for(shape.types[0], f"{topic}.left"), codec_for(shape.types[1], f"{topic}.right"))
+        self.missed = 0
         self._side = side
         self._within = shape.within
         self._keeps_unmatched = shape.keeps_unmatched[side]
@@ -46,11 +47,15 @@ class JoinSide(Expiring):
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         timestamp, own_id = item.timestamp, job.id(item.path)
-        if timestamp + self._open_for <= job.stamp:
+        stamp, time = job.stamp, job.time
+        if self.shelf.raised:
+            stamp, time = self.closed_by(job, item, stamp), self.closed_by(job, item, time)
+        if timestamp + self._open_for <= stamp:
             self.count_late(job, item)
         results = [self._match(job, item, state, slot, own_id) for slot in self._partners(state, timestamp, job.stamp)]
         owed = self._keeps_unmatched and not results
-        if owed and timestamp + self._open_for <= job.time:
+        if owed and timestamp + self._open_for <= time:
+            self.missed += 1
             owed, results = False, [self._result(item, self._side, (item.value, own_id), (None, b""))]
         if timestamp + self._kept_for > job.time:
             kept = JoinRow(self._codecs[self._side].dump(item.value), list(item.headers) if owed else [], owed)
@@ -65,6 +70,7 @@ class JoinSide(Expiring):
             side = _SIDES.index(slot[len(self.prefix) : len(self.prefix) + 1])
             own = (self._codecs[side].load(kept.value), slot[-_ID_SIZE:])
             self._keep(job, state, slot, JoinRow(kept.value, [], owed=False))
+            self.missed += 1
             item.timestamp, item.headers = self._timestamp(slot), kept.headers
             job.fork(self.next, self._result(item, side, own, (None, b"")))
         return None

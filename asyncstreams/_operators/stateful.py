@@ -78,6 +78,13 @@ class Stateful(Operator):
         """What `app.get` returns for a key with these committed rows."""
         raise NotImplementedError
 
+    def closed_by(self, job: Job, item: Item, time: int) -> int:
+        """`time`, moved on so far that what closed before the grace was raised stays closed."""
+        if job.record is None and item.timestamp + self.lag >= time:  # A result that this step has waited for.
+            return time
+        changes = self.shelf.raised.get(job.task.number, [])
+        return max([time, *(min(time, changed) + longer for changed, longer in changes)])
+
     def count_late(self, job: Job, item: Item) -> None:
         behind = (job.stamp - self.lag - item.timestamp) / 1000
         if job.replayed:

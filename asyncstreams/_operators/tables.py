@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from asyncstreams._codecs import Codec, codec_for
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, ordered
 from asyncstreams._operators.context import OperatorContext
+from asyncstreams._operators.misses import Misses
 from asyncstreams._operators.stateful import Expiring, Stateful, write
 from asyncstreams._plan import Input, Node, Stage
 from asyncstreams._scheduling.job import Item, Job, Operator
@@ -60,9 +61,12 @@ class TopicTable(Expiring):
         super().__init__(site)
         self.codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
         self._versioned = _reads_repartition(site.stage)
+        self._misses = self.shelf.misses = Misses(entry.topics[0], site.host.environment.wall)
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         data = job.record.value if job.record else None
+        if self._misses.recent and data is not None and job.record and job.key is not None:
+            self._misses.check_row(job.key, item.timestamp, job.record.timestamp)
         if self._versioned and not job.current and job.stamp > job.time:
             version = (b"" if data is None else b"=" + data, EVENT, job.stamp)
             write(job, state, self.shelf, self.prefix + ordered(job.stamp), version)
@@ -97,6 +101,7 @@ class Lookup(Operator):
 
     def __init__(self, site: OperatorContext, codec: Codec, keep_unmatched: bool) -> None:
         super().__init__(*site.identity)
+        self.missed = 0
         self._codec = codec
         self._keep_unmatched = keep_unmatched
         self._tag = site.tag
@@ -104,10 +109,15 @@ class Lookup(Operator):
     def find(self, job: Job, item: Item) -> bytes | None:
         raise NotImplementedError
 
+    def miss(self, job: Job, item: Item) -> None:
+        self.missed += 1
+
     def apply(self, job: Job, item: Item) -> Operator | None:
         data = self.find(job, item)
-        if data is None and not self._keep_unmatched:
-            return None
+        if data is None:
+            self.miss(job, item)
+            if not self._keep_unmatched:
+                return None
         item.value = (item.value, None if data is None else self._codec.decode(data))
         item.path += self._tag
         return self.next
@@ -118,7 +128,8 @@ class TableJoin(Lookup):
         self, site: OperatorContext, table: Node, codec: Callable[[OperatorContext], Codec], keep_unmatched: bool
     ) -> None:
         super().__init__(site, codec(site), keep_unmatched)
-        self._prefix = site.shelves[table.name].prefix
+        self._shelf = site.shelves[table.name]
+        self._prefix = self._shelf.prefix
         self._versioned = table.kind == "table" and _reads_repartition(site.stage)
 
     def find(self, job: Job, item: Item) -> bytes | None:
@@ -126,6 +137,17 @@ class TableJoin(Lookup):
             return None
         slot = state.before(self._prefix + ordered(job.stamp + 1)) if self._versioned else self._prefix
         return _value_in(state.rows, self._prefix, slot)
+
+    def miss(self, job: Job, item: Item) -> None:
+        self.missed += 1
+        misses: Misses | None = self._shelf.misses
+        if misses is None or misses.warned or job.state is None or job.key is None:
+            return
+        later = job.state.between(self._prefix + ordered(job.stamp + 1), self._prefix + _END) if self._versioned else []
+        if any(job.state.rows[slot][0] for slot in later) or job.task.precedes(misses.topic):
+            misses.warn(self.name)
+        else:
+            misses.note(self.name, job.key, item.timestamp)
 
 
 class GlobalJoin(Lookup):

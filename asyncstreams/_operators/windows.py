@@ -27,6 +27,8 @@ Shape = Hopping | Sliding | Session
 class Windows(Expiring):
     """A row's sub starts with the window's end, so a key's windows are in order."""
 
+    before_end = 0  # How far a window's last instant, which is its final result's time, lies before its end.
+
     def __init__(self, site: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(site)
         self.codec = codec_for(accumulator.type, self.shelf.topic)
@@ -45,7 +47,7 @@ class Windows(Expiring):
         if self.final is None or (window := self.contents(slot, row)) is None:
             return None
         start, end, data = window
-        item.value, item.timestamp = Windowed(utc(start), utc(end), self.codec.decode(data)), max(0, end - 1)
+        item.value, item.timestamp = Windowed(utc(start), utc(end), self.codec.decode(data)), end - self.before_end
         # A window closes once, so its id leaves out the total, which a rerun may fold in another order.
         job.seed = names.row_id(self.shelf.topic, job.task.number, job.key or b"", slot, b"")
         return self.final
@@ -69,6 +71,8 @@ class Windows(Expiring):
 
 
 class HoppingWindows(Windows):
+    before_end = 1
+
     def __init__(self, site: OperatorContext, accumulator: Accumulator, shape: Hopping) -> None:
         super().__init__(site, accumulator)
         self._size, self._step, self._grace = shape._size, shape._step, shape._grace
@@ -78,7 +82,8 @@ class HoppingWindows(Windows):
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         timestamp, size, step = item.timestamp, self._size, self._step
         last = timestamp - timestamp % step
-        closed = job.stamp - self.lag - self._grace - size  # The start of the latest window that has closed.
+        stamp = self.closed_by(job, item, job.stamp) if self.shelf.raised else job.stamp
+        closed = stamp - self.lag - self._grace - size  # The start of the latest window that has closed.
         if last <= closed:
             return self.miss(job, item)
         if size == step:
@@ -123,7 +128,8 @@ class SessionWindows(Windows):
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         start = end = timestamp = item.timestamp
-        lowest = max(timestamp - self._gap, job.stamp - self._open_for + 1)
+        stamp = self.closed_by(job, item, job.stamp) if self.shelf.raised else job.stamp
+        lowest = max(timestamp - self._gap, stamp - self._open_for + 1)
         touched = []
         slot = state.after(self.prefix + ordered(lowest))
         while slot is not None and slot.startswith(self.prefix):
@@ -133,7 +139,7 @@ class SessionWindows(Windows):
             touched.append((slot, data))
             start, end = min(start, first), max(end, last)
             slot = state.after(slot)
-        if end + self._open_for <= job.stamp:
+        if end + self._open_for <= stamp:
             return self.miss(job, item)
         total = self._merged([data for _, data in touched], item.value)
         for slot, _ in touched:
@@ -175,7 +181,8 @@ class SlidingWindows(Windows):
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         enters, leaves = max(item.timestamp, self._size), item.timestamp + self._size + 1
-        first = max(enters, job.stamp - self._open_for + 1)  # The end of the earliest open window that can hold it.
+        stamp = self.closed_by(job, item, job.stamp) if self.shelf.raised else job.stamp
+        first = max(enters, stamp - self._open_for + 1)  # The end of the earliest open window that can hold it.
         low, high = self.prefix + ordered(first), self.prefix + ordered(leaves)
         if first > enters and not any(state.rows[slot][0][0] & _REAL for slot in state.between(low, high)):
             return self.miss(job, item)
@@ -232,7 +239,7 @@ def build_windows(site: OperatorContext, accumulator: Accumulator, shape: Shape)
 
 
 def final_delay(shape: Shape) -> int:
-    """How long after its timestamp a final result comes."""
+    """How long later steps wait for a final result. Stored due times include it, so it must not change."""
     if isinstance(shape, Hopping):
         return shape._grace
     return shape._grace + 1 + (shape._gap if isinstance(shape, Session) else 0)

@@ -115,6 +115,9 @@ class Commons:
             self._destinations[topic] = Destination(topic, counts[topic], configs[topic], self.environment.wall)
         return self._destinations[topic]
 
+    def shift(self, changelog: str) -> int:
+        return self.topics.shifts.get(changelog, 0)
+
     def follow_growth(self) -> None:
         for topic, destination in self._destinations.items():
             if (count := self.topics.layout.counts.get(topic, 0)) > len(destination.partitions):

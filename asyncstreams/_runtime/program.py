@@ -17,6 +17,7 @@ LAST = 1 << 30
 def make_shelf(host: Host, name: str, topic: str, rank: int, *, cold: bool = False) -> StoreInfo:
     shelf = StoreInfo(name, topic, rank, cold=cold)
     shelf.limit = host.destination(topic).limit - RECORD_OVERHEAD - rows.OVERHEAD
+    shelf.shift = host.shift(topic)
     return shelf
 
 

@@ -75,8 +75,8 @@ class Restore:
         self, topic: str, saved: Checkpoint, starts: dict[Partition, int], ends: dict[Partition, int]
     ) -> str | None:
         topics, partition = self._commons.topics, Partition(topic, self._task.number)
-        if partition not in ends or topics.entries[topic].token != saved.token:
-            return f"It belongs to an earlier {topic}."
+        if partition not in ends or topics.token(topic) != saved.token:
+            return f"It belongs to an earlier {topic}, or to another grace."
         if not starts[partition] <= saved.position <= ends[partition]:
             return f"Its position is outside {topic}."
         kept_for = int(topics.configs[topic].get("delete.retention.ms", 86_400_000))
@@ -97,8 +97,9 @@ class Restore:
                 try:
                     for record in fetched.records:
                         (key, sub), value = rows.decode_key(record.key), record.value
+                        row = None if value is None else rows.decode_row(value)
                         changes[key, shelf.slot(sub) if sub else shelf.prefix] = (
-                            None if value is None else rows.decode_row(value)
+                            rows.shifted(row, shelf.shift) if shelf.shift else row
                         )
                         size += len(value or b"")
                 except Unreadable as error:
@@ -122,7 +123,7 @@ class Restore:
 
 
 def checkpoint(commons: Commons, topic: str, position: int) -> Checkpoint:
-    return Checkpoint(commons.topics.entries[topic].token, position, commons.environment.wall())
+    return Checkpoint(commons.topics.token(topic), position, commons.environment.wall())
 
 
 async def follow(commons: Commons, table: GlobalStore, partition: Partition, loaded: asyncio.Event) -> None:

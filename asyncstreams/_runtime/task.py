@@ -108,6 +108,9 @@ class Task:
     def parked(self) -> int:
         return self.parking.count if self.parking else 0
 
+    def precedes(self, table: str) -> bool:
+        return self.timeline is not None and self.timeline.precedes(table)
+
     def jobs(self) -> list[Job]:
         books = [reader.tracker.unfinished for reader in self.readers]
         books += [self.ticks, self.parking.loaded] if self.parking else [self.ticks]

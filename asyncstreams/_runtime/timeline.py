@@ -18,6 +18,7 @@ from asyncstreams._runtime.reader import Reader
 from asyncstreams._runtime.watermarks import Announcer, Upstream, channel
 from asyncstreams._scheduling.job import Job
 from asyncstreams._scheduling.stream_time import StreamTime
+from asyncstreams._state import grace
 from asyncstreams._state.timer_index import TimerIndex
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ class Timeline:
             min((each.high for each in saved), default=MIN_TIME),
             self.inputs[0].tracker.recovered.upstream,
         )
+        commits = [reader.tracker.recovered for reader in self.inputs]
+        self._periods = grace.take_over(task.program.shelves.values(), task.number, commits, self.clock.time)
         self.timers = task.state.timers if task.state and task.program.has_timers else TimerIndex(complete=True)
         self.wall_timers = (
             task.state.wall_timers if task.state and task.program.has_timers else TimerIndex(complete=True)
@@ -110,6 +113,11 @@ class Timeline:
         if self._feeds:
             job.leads = not task.held and time == job.stamp and self.timers.earliest > time and not task.parked
 
+    def precedes(self, table: str) -> bool:
+        """Whether the table has rows, and the first of them still waits for its time."""
+        highs = self._table_highs
+        return any(each.feed.topic == table and each.head and highs[each] == MIN_TIME for each in highs)
+
     def hear(self, mark: Watermark) -> None:
         self.clock.hear(*mark)
 
@@ -151,6 +159,7 @@ class Timeline:
         stamped = {offset: (job.time, job.stamp) for offset, job in reader.tracker.unfinished.items()}
         progress.stamps = stamped | progress.stamps
         progress.time, progress.high = self.clock.time, self._table_highs.get(reader, self.clock.high)
+        progress.periods = self._periods
         if reader is self.inputs[0]:
             progress.upstream = dict(self.clock.marks)
             progress.timers_due = self.timers_due or bool(self._task.ticks)

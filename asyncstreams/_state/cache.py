@@ -102,12 +102,14 @@ class State:
         self.sealed, self.open, self.unsaved = self.open, {}, 0
         self._version += 1
         records: dict[str, list[Outgoing]] = {}
-        places: dict[bytes, tuple[list[Outgoing], bytes]] = {}
+        places: dict[bytes, tuple[list[Outgoing], bytes, int]] = {}
         for (key, slot), row in self.sealed.items():
             if (place := places.get(slot)) is None:
                 name, sub = split(slot)
-                place = places[slot] = (records.setdefault(self.shelves[name].topic, []), sub)
-            place[0].append((rows.encode_key(key, place[1]), row and rows.encode_row(row), now, ()))
+                shelf = self.shelves[name]
+                place = places[slot] = (records.setdefault(shelf.topic, []), sub, shelf.shift)
+            logged = rows.shifted(row, -place[2]) if place[2] else row
+            place[0].append((rows.encode_key(key, place[1]), logged and rows.encode_row(logged), now, ()))
         return records
 
     async def save(self, checkpoints: Mapping[str, Checkpoint]) -> None:

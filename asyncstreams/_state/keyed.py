@@ -31,6 +31,10 @@ class StoreInfo:
         self.limit = 0  # The most bytes of key, sub and value that the changelog takes.
         self.on_due: Any = None  # The operator that is given a row when it falls due. Without one it just goes.
         self.key_codec: Any = None
+        self.misses: Any = None  # For a table that is read from a topic, what its joins have not found.
+        self.shift = 0  # How much later rows fall due than their changelog says, since a grace has changed.
+        # For a task whose grace was raised: the event time at each change, and by how much it is longer now.
+        self.raised: dict[int, list[tuple[int, int]]] = {}
 
     def slot(self, sub: bytes) -> bytes:
         return COLD + self.prefix + sub if self.cold and sub else self.prefix + sub

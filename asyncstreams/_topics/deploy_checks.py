@@ -1,13 +1,43 @@
-"""Refuses a deploy that would leave records waiting in an internal topic that it no longer reads."""
+"""Checks a deploy against the earlier ones: for records that it would strand, and for state that has gone stale."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import aclosing
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from asyncstreams._api.durations import utc
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Broker, Partition
 from asyncstreams._formats import progress
 from asyncstreams._formats.manifest import Entry
 from asyncstreams._formats.stamps import is_watermark
+
+log = logging.getLogger("asyncstreams")
+
+_QUEUES = ("parked", "repartition")
+
+
+def left_behind(stored: Mapping[str, Entry], wanted: Mapping[str, Entry], now: int) -> dict[str, Entry]:
+    """The changelogs that this deploy is the first not to use, marked with the time."""
+    return {
+        topic: replace(old, left=now)
+        for topic, old in stored.items()
+        if topic not in wanted and old.shape not in _QUEUES and old.left is UNSET
+    }
+
+
+def warn_of_gaps(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> None:
+    for topic, old in stored.items():
+        if topic in wanted and old.left is not UNSET:
+            log.warning(
+                "The state in %s is stale: a deploy that does not use it started at %s, and the records handled since "
+                "are missing from it. The app goes on with that gap. For empty state, give the store or step a new "
+                "name. To work it out again, start the app over with `asyncstreams reset`.",
+                topic,
+                utc(old.left).isoformat(timespec="seconds"),
+            )
 
 
 def abandoned(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -15,7 +45,7 @@ def abandoned(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> dict[
     return {
         topic: old
         for topic, old in stored.items()
-        if old.shape in ("parked", "repartition")
+        if old.shape in _QUEUES
         and not (topic in wanted and set(old.source.split()) <= set(wanted[topic].source.split()))
     }
 

@@ -10,7 +10,7 @@ from asyncstreams._config.settings import Settings, topic_name
 from asyncstreams._formats import manifest, names
 from asyncstreams._formats.manifest import Entry
 from asyncstreams._plan import Plan
-from asyncstreams._topics import deploy_checks
+from asyncstreams._topics import deploy_checks, grace
 from asyncstreams._topics.layout import PARKED, Layout
 
 log = logging.getLogger("asyncstreams")
@@ -29,6 +29,7 @@ class InternalTopics:
     def __init__(self, broker: Broker, plan: Plan, settings: Settings, random: Random) -> None:
         self.configs: dict[str, dict[str, str]] = {}
         self.entries: dict[str, Entry] = {}  # The manifest.
+        self.shifts: dict[str, int] = {}  # For each changelog, what changes of grace add to its due times.
         self._broker = broker
         self.plan = plan
         self._settings = settings
@@ -57,7 +58,9 @@ class InternalTopics:
         deleted = sorted(stored.keys() & wanted.keys() - kept.keys())
         for topic in deleted:
             log.warning("%s was deleted, and what it held is gone. The app goes on from its offsets without it.", topic)
-        self.entries = kept | wanted
+        self.entries = kept | deploy_checks.left_behind(kept, wanted, now) | wanted
+        for stage in self.plan.stages:
+            self.shifts |= grace.shifts(stage, self._group, self.entries)
         if self.entries:
             specs.append(TopicSpec(names.manifest(self._group), 1, COMPACTED))
         if deleted:  # First, or a crash would leave a new topic under the old token, and old local files trusted.
@@ -65,8 +68,14 @@ class InternalTopics:
         await self.ensure(specs, existing)
         if self.entries != stored and not deleted:
             await self._write_manifest(now)
+        deploy_checks.warn_of_gaps(kept, wanted)
         made = {spec.name: counts.get(spec.name, spec.partitions) for spec in specs}
         self.layout = self._lay_out(made | await self._broker.topics())
+
+    def token(self, topic: str) -> str:
+        """What a local copy of the changelog must be marked with. Its due times include the shift."""
+        token, shift = self.entries[topic].token, self.shifts.get(topic, 0)
+        return f"{token}{shift:+}" if shift else token
 
     async def confirm_deploy(self) -> None:
         """Workers of the previous deploy go on writing until this one has joined, so its queues are checked again."""
@@ -160,14 +169,14 @@ class InternalTopics:
         entries = {}
         for topic, (shape, source) in shapes.items():
             old = stored.get(topic)
-            if old and (old.shape, old.partitions) != (shape, counts[topic]):
+            if old and (grace.without_grace(old.shape), old.partitions) != (grace.without_grace(shape), counts[topic]):
                 raise AsyncStreamsError(
                     f"{topic} holds a {old.shape} in {old.partitions} partitions, and this topology needs a {shape} "
                     f"in {counts[topic]}. Give the step or store a new name, undo the change, or start the app over "
                     "with `asyncstreams reset`."
                 )
             token = old.token if old else f"{self._random.getrandbits(64):016x}"
-            entries[topic] = Entry(shape, counts[topic], token, source)
+            entries[topic] = Entry(old.shape if old else shape, counts[topic], token, source)
         return entries
 
     async def _write_manifest(self, now: int) -> None:

@@ -103,7 +103,7 @@ async def test_a_window_of_final_windows(kind, seed):
     shape, events = random_shape(trial.random, kind), trial.events(["left"], disorder=30)
     _, first = collect(trial.source("left"), kind, *shape, name="first")
     derived = [
-        Event("", key, max(0, end - 1), len(total))
+        Event("", key, end if kind in ("sliding", "session") else end - 1, len(total))
         for key, each in model.by_key(trial.stamped(events, "left")).items()
         for _, end, total in model.windows(kind, each, *shape).final
     ]

@@ -55,7 +55,7 @@ async def test_a_window_closes_to_the_millisecond(shape, closes):
 
 
 @every_shape
-async def test_a_change_carries_its_record_and_a_final_result_its_end(shape):
+async def test_a_change_carries_its_record_and_a_final_result_its_last_instant(shape):
     topology, counts = counting(shape)
     counts.changes().map(lambda window: window.value).sink("changes")
     counts.final().map(lambda window: window.end.timestamp()).sink("final")
@@ -63,7 +63,8 @@ async def test_a_change_carries_its_record_and_a_final_result_its_end(shape):
         await harness.send("in", 1, "a", timestamp=23_000, headers={"trace": "x"})
         assert {(each.timestamp_ms, each.headers) for each in harness.read("changes")} == {(23_000, (("trace", b"x"),))}
         await send(harness, "in", ("other", 1000))
-        assert {(each.value * 1000 - each.timestamp_ms, each.headers) for each in harness.read("final")} == {(1, ())}
+        finals = {(each.value * 1000 - each.timestamp_ms, each.headers) for each in harness.read("final")}
+        assert finals == {(1 if isinstance(shape, Hopping) else 0, ())}
 
 
 @every_shape

@@ -137,7 +137,10 @@ class Windows(Timed):
             return
         for (end, start), total in sorted(self._results(turn.state.pop(self.name, {}))):
             for sink in [self.name, self.onward.name] if self.onward else [self.name]:
-                turn.announce(sink, f"{start}-{end}-{total}", total, end - 1)
+                turn.announce(sink, f"{start}-{end}-{total}", total, self._last_instant(end))
+
+    def _last_instant(self, end):
+        return end - 1 if isinstance(self.shape(), Hopping) else end
 
     def _add(self, totals, item):
         starts = range(item.timestamp // self.step * self.step, item.timestamp - self.size, -self.step)

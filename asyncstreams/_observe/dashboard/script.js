@@ -127,6 +127,7 @@ function stepCard(step, group, blamed, style) {
     step.failed && `${short(step.failed)} failed`,
     step.given_up && `${short(step.given_up)} given up`,
     step.late && `${short(step.late)} late`,
+    step.missed && `${short(step.missed)} unmatched`,
   ];
   const title = [
     step.name,
