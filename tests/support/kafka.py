@@ -1,6 +1,5 @@
 """Real Apache Kafka on loopback, for tests and benchmarks. It needs Java 17 or later, and Maven to fetch the jars."""
 
-import fcntl
 import os
 import random
 import shutil
@@ -10,6 +9,8 @@ import struct
 import subprocess
 import time
 from pathlib import Path
+
+from tests.support.cache import CACHE, cached
 
 DEFAULT_VERSION = "4.4.0"
 START_TIMEOUT = 100
@@ -50,22 +51,16 @@ def _version(version):
 
 
 def _jar_directory(version):
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "asyncstreams" / f"kafka-{_version(version)}"
+    return CACHE / f"kafka-{_version(version)}"
 
 
 def _fetch_jars(version):
-    jars = _jar_directory(version)
-    jars.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{jars}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not jars.is_dir():
-            partial = f"{jars}.partial"
-            pom = Path(__file__).with_name("kafka-pom.xml")
-            options = [f"-Dkafka.version={version}", f"-DoutputDirectory={partial}", f"-DmarkersDirectory={partial}"]
-            subprocess.run(["mvn", "-B", "-q", "-f", pom, *options, "dependency:copy-dependencies"], check=True)
-            os.rename(partial, jars)
-    return jars
+    def fetch(jars):
+        pom = Path(__file__).with_name("kafka-pom.xml")
+        options = [f"-Dkafka.version={version}", f"-DoutputDirectory={jars}", f"-DmarkersDirectory={jars}"]
+        subprocess.run(["mvn", "-B", "-q", "-f", pom, *options, "dependency:copy-dependencies"], check=True)
+
+    return cached(_jar_directory(version).name, fetch)
 
 
 class Cluster:

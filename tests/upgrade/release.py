@@ -1,12 +1,12 @@
 """The last release, taken from this repository's history, and the way to make a process import it."""
 
-import fcntl
 import os
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.cache import cached
 from tests.support.processes import ROOT
 
 COMMIT = "a37430bcd9c861f38c608c7a86044bfcf5f84d2e"
@@ -46,15 +46,10 @@ def released_file(path):
 
 
 def install():
-    """Installs it once for all runs. It shares its dependencies with the present code."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = cache / "asyncstreams" / f"release-{COMMIT}"
-    home.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{home}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not home.is_dir():
-            partial = f"{home}.partial"
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
-            subprocess.run([*pip, "--target", partial, f"git+{ROOT.as_uri()}@{COMMIT}"], check=True)
-            os.rename(partial, home)
-    return Version("release", home)
+    """It shares its dependencies with the present code."""
+
+    def pip_install(home):
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run([*pip, "--target", home, f"git+{ROOT.as_uri()}@{COMMIT}"], check=True)
+
+    return Version("release", cached(f"release-{COMMIT}", pip_install))
