@@ -11,7 +11,7 @@ from asyncstreams._codecs.annotations import admits_none, is_protobuf, is_pydant
 from asyncstreams._codecs.choice import by_own_type, codec_for
 from asyncstreams._codecs.codec import Codec, Decode, Encode, Pending
 from asyncstreams._codecs.copies import detached
-from asyncstreams._codecs.exact import exact_codec, state_codec
+from asyncstreams._codecs.exact import StateCodec, exact_codec, state_codec
 from asyncstreams._codecs.json import check_type, from_plain, json_pair, pydantic_adapter, to_plain
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Decode",
     "Encode",
     "Pending",
+    "StateCodec",
     "admits_none",
     "by_own_type",
     "check_type",

@@ -6,8 +6,7 @@ A report names types and fields. It never quotes a value or a dict's key, since 
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime, time, timedelta
-from decimal import Decimal
+from datetime import datetime, time
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from asyncstreams._codecs.contents import SEQUENCES, SETS, everything_in, fields
 
 _DECLARE = "Declare the type that is really there, or convert the value first."
 _KEEP_FLOATS = "Use None for it, or store the value as Annotated[T, MsgPack]."
-_ROUNDED = (float, Decimal, datetime, time, timedelta)  # A schema may keep fewer digits of these.
 
 
 class Harm(IntEnum):
@@ -44,12 +42,11 @@ def worst_change(before: Any, after: Any) -> Change | None:
     return max(_changes(before, after, "$"), key=lambda change: change.harm, default=None)
 
 
-def unreadable(value: Any, error: Exception) -> Change:
+def unreadable(value: Any, data: bytes, error: Exception) -> Change:
     """The change of a value whose bytes do not decode at all."""
-    if "null" in reason(error) or "None" in reason(error) or hasattr(error, "errors"):
-        for each in everything_in(value):
-            if _is_not_finite(each):
-                return Change(Harm.ERASED, f"JSON cannot hold {each}", _KEEP_FLOATS)
+    for each in everything_in(value) if b"null" in data else ():
+        if _is_not_finite(each):
+            return Change(Harm.ERASED, f"JSON cannot hold {each}", _KEEP_FLOATS)
     return Change(Harm.ALTERED, f"it could not be read again ({reason(error)})")
 
 
@@ -105,7 +102,7 @@ def _in_collection(before: Any, after: Any, path: str) -> Iterator[Change]:
         yield Change(Harm.ALTERED, f"the {type(before).__name__} at `{path}` would come back with another length")
     elif not isinstance(after, SETS):
         if type(before) is not type(after):
-            yield _became(Harm.CONVERTED, before, after, path)
+            yield _became(Harm.ALTERED if isinstance(before, deque) else Harm.CONVERTED, before, after, path)
         for number, (one, other) in enumerate(zip(before, after, strict=True)):
             yield from _changes(one, other, f"{path}[{number}]")
     elif not equal(before, after):
@@ -161,6 +158,15 @@ def _in_scalar(before: Any, after: Any, path: str) -> Change | None:
     compares = any("__eq__" in vars(base) for base in type(before).__mro__[:-1])
     if not compares or not (equal(before, before) or equal(after, after)):
         return None  # The class cannot tell, or both are NaN.
-    harm = Harm.CONVERTED if isinstance(before, _ROUNDED) else Harm.ALTERED
+    harm = Harm.CONVERTED if _is_rounded(before, after) else Harm.ALTERED
     advice = "Check the aliases, validators and schema of its type."
     return Change(harm, f"the {type(before).__name__} at `{path}` would come back with another value", advice)
+
+
+def _is_rounded(before: Any, after: Any) -> bool:
+    """A schema may keep a float in 32 bits or a time in milliseconds, and Avro gives a naive time a zone."""
+    if isinstance(before, float):
+        return math.isclose(before, after, rel_tol=1e-6)
+    if isinstance(before, datetime):
+        return abs(before.timestamp() - after.timestamp()) < 0.002
+    return isinstance(before, time) and equal(before.replace(microsecond=0), after.replace(microsecond=0))

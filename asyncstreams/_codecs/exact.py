@@ -113,7 +113,8 @@ class _RoundTrip:
 
     def _look_closer(self, value: Any, data: bytes) -> bytes:
         change, readable = self._change(value, data)
-        if change and not (self._is_key or self._own_serde):  # Other bytes would move a key.
+        # Other bytes would move a key.
+        if change and change.harm > Harm.CONVERTED and not (self._is_key or self._own_serde):
             with suppress(Exception):
                 fuller = self._encode_plain(plain_in_full(value))
                 if fuller != data:
@@ -134,7 +135,7 @@ class _RoundTrip:
         try:
             back = self._decode(data)
         except Exception as error:
-            return unreadable(value, error), False
+            return unreadable(value, data, error), False
         if self._trusts_equality and type(back) is type(value) and equal(back, value):
             return None, True
         return worst_change(value, back), True

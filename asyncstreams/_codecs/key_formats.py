@@ -34,14 +34,6 @@ def describe_key(annotation: Any) -> str:
     return name if parts.serde is None else f"Annotated[{name}, {_format(parts)}]"
 
 
-def needs_translating(one: Any, other: Any) -> bool:
-    """Whether a key of one type must be decoded and encoded again to be looked up as the other."""
-    if agreement(one, other) is Agreement.NEVER:
-        return True
-    first, second = take_apart(one), take_apart(other)
-    return first.base == second.base and _format(first) != _format(second)
-
-
 def _format(parts: Parts) -> str:
     if parts.serde is not None:
         return (parts.serde if isinstance(parts.serde, type) else type(parts.serde)).__name__

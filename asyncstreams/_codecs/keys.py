@@ -9,7 +9,8 @@ Anywhere else the bytes have already picked a partition, and all that can be don
 import copy
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, get_args, get_origin
@@ -22,6 +23,7 @@ from asyncstreams._codecs.choice import codec_for
 from asyncstreams._codecs.codec import Codec
 from asyncstreams._codecs.contents import SETS, fields_of, is_model
 from asyncstreams._codecs.exact import exact_codec, is_own_serde
+from asyncstreams._codecs.key_formats import Agreement, agreement
 from asyncstreams._codecs.spelling import in_full
 
 log = logging.getLogger("asyncstreams")
@@ -150,6 +152,7 @@ class KeyIndex:
         self.codec = codec_for(annotation, topic, is_key=True)
         self._as_written = is_own_serde(parts.serde) or (parts.serde is None and parts.base in (str, bytes))
         self._one_form = has_one_form(annotation)
+        self._annotation = annotation
         self._topic = topic
         self._warned = False
 
@@ -166,6 +169,19 @@ class KeyIndex:
 
     def of_key(self, key: Any) -> bytes:
         return self.of_bytes(self.codec.encode(key))
+
+    def of_stream(self, annotation: Any, topic: str) -> Callable[[bytes], bytes]:
+        """Like `of_bytes`, for the keys of a stream that has a key type of its own."""
+        if agreement(annotation, self._annotation) is not Agreement.NEVER:
+            return self.of_bytes
+        decode = codec_for(annotation, topic, is_key=True).decode
+
+        def translated(data: bytes) -> bytes:
+            with suppress(Exception):
+                data = self.codec.encode(decode(data))
+            return self.of_bytes(data)
+
+        return translated
 
     def _warn_once(self) -> None:
         if not self._warned:

@@ -7,7 +7,7 @@ from typing import Any, Optional
 from asyncstreams._api.durations import milliseconds
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.store import stored_name
-from asyncstreams._codecs import Codec, codec_for
+from asyncstreams._codecs import Codec, StateCodec, codec_for
 from asyncstreams._graph.builder import Place, require_plain, require_type
 from asyncstreams._graph.tables import GlobalTable, Table
 from asyncstreams._operators.context import OperatorContext
@@ -70,8 +70,10 @@ def join_streams(
 
 def _table_codec(table: Place, site: OperatorContext) -> Codec:
     if table.node.kind == "table":
-        return codec_for(table.value, table.node.key_topic, as_json=site.host.environment.as_json)
-    return codec_for(table.value, site.shelves[table.node.name].topic)
+        codec = codec_for(table.value, table.node.key_topic, as_json=site.host.environment.as_json)
+    else:
+        codec = codec_for(table.value, site.shelves[table.node.name].topic)
+    return StateCodec(codec, table.node.name)
 
 
 def _pair(left: Any, right: Any, left_optional: bool, right_optional: bool) -> Any:

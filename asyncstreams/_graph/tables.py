@@ -122,7 +122,7 @@ def _one_more(count: int, _: object) -> int:
 
 
 def counting() -> Accumulator:
-    return Accumulator(int, _one_more, int.__add__, int)
+    return Accumulator(int, _one_more, int.__add__, int, reads_values=False)
 
 
 def reducing(place: Place, name: str, function: Callable[[Any, Any], Any], value: Any) -> Accumulator:

@@ -9,7 +9,7 @@ Which those are is judged by its stamp, so it does not matter how far behind the
 
 from typing import Any, NamedTuple
 
-from asyncstreams._codecs import codec_for
+from asyncstreams._codecs import detached, state_codec
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, JoinRow, Row, number_at, ordered
 from asyncstreams._operators.context import OperatorContext
@@ -37,7 +37,10 @@ class JoinSide(Expiring):
     def __init__(self, site: OperatorContext, shape: JoinShape, side: int) -> None:
         super().__init__(site, shape.name)
         topic = self.shelf.topic
-        self._codecs = (codec_for(shape.types[0], f"{topic}.left"), codec_for(shape.types[1], f"{topic}.right"))
+        self._codecs = (
+            state_codec(shape.types[0], f"{topic}.left", f"the left side of {shape.name}"),
+            state_codec(shape.types[1], f"{topic}.right", f"the right side of {shape.name}"),
+        )
         self.missed = 0
         self._side = side
         self._within = shape.within
@@ -85,7 +88,7 @@ class JoinSide(Expiring):
         if partner.owed:
             self._keep(job, state, slot, JoinRow(partner.value, [], owed=False))
         other = (self._codecs[1 - self._side].load(partner.value), slot[-_ID_SIZE:])
-        match = self._result(item, self._side, (item.value, own_id), other)
+        match = self._result(item, self._side, (detached(item.value), own_id), other)
         match.timestamp = max(item.timestamp, self._timestamp(slot))
         return match
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from asyncstreams._codecs import Codec, codec_for
+from asyncstreams._codecs import Codec, StateCodec, codec_for, detached, state_codec
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, ordered
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.misses import Misses
@@ -22,6 +22,11 @@ class Accumulator(NamedTuple):
     add: Callable[[Any, Any], Any]
     merge: Callable[[Any, Any], Any] | None
     type: Any
+    reads_values: bool = True
+
+    def own(self, value: Any) -> Any:
+        """The value for one of several totals. `add` may change it, or make it a part of the total."""
+        return detached(value) if self.reads_values else value
 
     def first(self, value: Any) -> Any:
         return value if self.start is None else self.add(self.start(), value)
@@ -33,7 +38,7 @@ class Accumulator(NamedTuple):
 class Aggregate(Stateful):
     def __init__(self, site: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(site)
-        self.codec = codec_for(accumulator.type, self.shelf.topic)
+        self.codec = state_codec(accumulator.type, self.shelf.topic, self.shelf.name)
         self._fold = accumulator.fold
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
@@ -59,12 +64,15 @@ class TopicTable(Expiring):
 
     def __init__(self, site: OperatorContext, entry: Input) -> None:
         super().__init__(site)
-        self.codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
+        codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
+        self.codec = StateCodec(codec, self.shelf.name)
         self._versioned = _reads_repartition(site.stage)
         self._misses = self.shelf.misses = Misses(entry.topics[0], site.host.environment.wall)
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         data = job.record.value if job.record else None
+        if data is not None:
+            data = self.codec.without_bom(data)
         if self._misses.recent and data is not None and job.record and job.key is not None:
             self._misses.check_row(job.key, item.timestamp, job.record.timestamp)
         if self._versioned and not job.current and job.stamp > job.time:
@@ -157,12 +165,11 @@ class GlobalJoin(Lookup):
         codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
         super().__init__(site, codec, keep_unmatched)
         self._table = site.host.global_tables[table]
-        self._key_codec = codec_for(entry.key, entry.topics[0], is_key=True)
+        self._index_of_record = self._table.keys.of_stream(site.node.key_type, site.node.key_topic)
         self._on = on
 
     def find(self, job: Job, item: Item) -> bytes | None:
-        key = item.key
-        if self._on is not None:
-            wanted = self._on(item.value)
-            key = None if wanted is None else self._key_codec.encode(wanted)
-        return None if key is None else self._table.get(key)
+        if self._on is None:
+            return None if item.key is None else self._table.get(self._index_of_record(item.key))
+        wanted = self._on(item.value)
+        return None if wanted is None else self._table.get(self._table.keys.of_key(wanted))

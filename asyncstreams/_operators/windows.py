@@ -11,7 +11,7 @@ from typing import Any
 from asyncstreams._api.durations import utc
 from asyncstreams._api.record import Windowed
 from asyncstreams._api.windows import Hopping, Session, Sliding
-from asyncstreams._codecs import codec_for
+from asyncstreams._codecs import state_codec
 from asyncstreams._formats import names
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, number_at, ordered
 from asyncstreams._operators.context import OperatorContext
@@ -31,7 +31,7 @@ class Windows(Expiring):
 
     def __init__(self, site: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(site)
-        self.codec = codec_for(accumulator.type, self.shelf.topic)
+        self.codec = state_codec(accumulator.type, self.shelf.topic, self.shelf.name)
         self.accumulator = accumulator
         self.final: Operator | None = None
         self.too_late: Operator | None = None
@@ -87,11 +87,12 @@ class HoppingWindows(Windows):
         if last <= closed:
             return self.miss(job, item)
         if size == step:
-            item.value, branch = self._add(job, item, state, last)
+            item.value, branch = self._add(job, item.value, state, last)
             item.path += branch
             return self.next
         before = max(closed, timestamp - size, -1)
-        changes = [self._add(job, item, state, start) for start in range(before - before % step + step, last + 1, step)]
+        starts = range(before - before % step + step, last + 1, step)
+        changes = [self._add(job, self.accumulator.own(item.value), state, start) for start in starts]
         for value, branch in changes:
             job.fork(self.next, item.child(value, branch))
         return None
@@ -100,10 +101,10 @@ class HoppingWindows(Windows):
         end = number_at(slot, len(self.prefix))
         return end - self._size, end, row[0]
 
-    def _add(self, job: Job, item: Item, state: KeyState, start: int) -> tuple[Windowed[Any], bytes]:
+    def _add(self, job: Job, value: Any, state: KeyState, start: int) -> tuple[Windowed[Any], bytes]:
         slot, due, opens, ends, branch = self._about(start)
         row = state.rows.get(slot)
-        total = self._fold_in(self.codec.decode(row[0]), item.value) if row else self.accumulator.first(item.value)
+        total = self._fold_in(self.codec.decode(row[0]), value) if row else self.accumulator.first(value)
         write(job, state, self.shelf, slot, (self.dump(total), EVENT, due))
         return Windowed(opens, ends, total), branch
 
@@ -153,7 +154,7 @@ class SessionWindows(Windows):
         return number_at(slot, len(self.prefix) + 8), number_at(slot, len(self.prefix)), row[0]
 
     def _merged(self, totals: list[bytes], value: Any) -> Any:
-        _, add, merge, _ = self.accumulator
+        add, merge = self.accumulator.add, self.accumulator.merge
         if len(totals) < 2 or merge is None:
             return self.accumulator.fold(self.codec, totals[0] if totals else None, value)
         total = self.codec.decode(totals[0])
@@ -191,7 +192,8 @@ class SlidingWindows(Windows):
         changes = []
         for slot in state.between(low, high):
             data, _, due = state.rows[slot]
-            total = self.accumulator.fold(self.codec, data[1:] if data[0] & _FILLED else None, item.value)
+            stored = data[1:] if data[0] & _FILLED else None
+            total = self.accumulator.fold(self.codec, stored, self.accumulator.own(item.value))
             write(job, state, self.shelf, slot, (bytes([data[0] | _FILLED]) + self.dump(total), EVENT, due))
             if data[0] & _REAL:
                 end = number_at(slot, len(self.prefix))

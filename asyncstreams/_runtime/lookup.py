@@ -38,7 +38,7 @@ async def _in_global_table(worker: Worker, node: Node, key: Any) -> Any:
     table, entry = worker.commons.global_tables[node], node.input
     if entry is None or not worker.tables_loaded:
         raise NotLocal(f"The global table {node.name} is still loading.")
-    data = await table.read(codec_for(entry.key, table.topic, is_key=True).encode(key))
+    data = await table.read(table.keys.of_key(key))
     return None if data is None else codec_for(entry.value, table.topic).decode(data)
 
 

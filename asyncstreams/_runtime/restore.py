@@ -136,7 +136,6 @@ async def follow(commons: Commons, table: GlobalStore, partition: Partition, loa
         loaded.set()
     async with aclosing(broker.read(partition, position, None, committed=committed)) as batches:
         async for fetched in batches:
-            if values := {record.key: record.value for record in fetched.records if record.key is not None}:
-                await table.update(values)
+            await table.take_in((record.key, record.value) for record in fetched.records)
             if fetched.position >= end:
                 loaded.set()

@@ -160,9 +160,8 @@ class Worker:
         for node in commons.plan.global_tables:
             disk = SqliteStore(self.membership.directory / f"global-{node.name}.sqlite")
             budget = commons.settings.cache_bytes // (2 * len(commons.plan.global_tables))
-            commons.global_tables[node] = GlobalStore(
-                node.input.topics[0] if node.input else "", disk, commons.offload, budget
-            )
+            topic, key_type = (node.input.topics[0], node.input.key) if node.input else ("", bytes)
+            commons.global_tables[node] = GlobalStore(topic, disk, commons.offload, budget, key_type)
             await commons.offload(disk.remove)
             await commons.offload(disk.open)
         self._follow_tables()

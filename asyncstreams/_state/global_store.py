@@ -1,8 +1,11 @@
 """A global table: every key of a topic, on disk behind a bounded cache."""
 
 import asyncio
+from collections.abc import Iterable
+from typing import Any
 
 from asyncstreams._codecs import Pending
+from asyncstreams._codecs.keys import KeyIndex
 from asyncstreams._formats.rows import NO_CLOCK
 from asyncstreams._state.cache import Offload
 from asyncstreams._state.sqlite import SqliteStore
@@ -12,8 +15,11 @@ _REPRIEVES = 100  # The evictions that a value survives while its record waits f
 
 
 class GlobalStore:
-    def __init__(self, topic: str, disk: SqliteStore, offload: Offload, budget: int) -> None:
+    """Values are held under what `keys` makes of their keys, which is also what `get`, `read` and `update` take."""
+
+    def __init__(self, topic: str, disk: SqliteStore, offload: Offload, budget: int, key_type: Any = bytes) -> None:
         self.topic = topic
+        self.keys = KeyIndex(key_type, topic)
         self.disk = disk
         self._offload = offload
         self._budget = budget
@@ -36,6 +42,19 @@ class GlobalStore:
 
     async def read(self, key: bytes) -> bytes | None:
         return next((row[0] for _, _, row in await self._offload(self.disk.load, [key])), None)
+
+    async def take_in(self, records: Iterable[tuple[bytes | None, bytes | None]]) -> None:
+        """Applies keys and values as the topic has them."""
+        values: dict[bytes, bytes | None] = {}
+        for key, value in records:
+            while key is not None:
+                try:
+                    values[self.keys.of_bytes(key)] = value
+                    break
+                except Pending as pending:
+                    await pending.wait()
+        if values:
+            await self.update(values)
 
     async def update(self, values: dict[bytes, bytes | None]) -> None:
         rows = {(key, b""): None if value is None else (value, NO_CLOCK, 0) for key, value in values.items()}

@@ -12,6 +12,8 @@ from asyncstreams._codecs import Decode, Encode, is_pydantic, json_pair, pydanti
 from asyncstreams.serdes._framing import References, RegistrySerde, SchemaText, Subject, given_definition, stopping
 from asyncstreams.serdes._registry import Definition, Schema, SchemaRegistry, Use
 
+_decode_untyped = json_pair(Any)[0]
+
 
 class JsonSchema(RegistrySerde):
     """JSON in the Schema Registry's wire format. `validate=False` leaves all checking to the type, which is faster."""
@@ -79,7 +81,7 @@ def _checker(schema: Schema) -> Callable[[bytes], bytes]:
 
     def check(payload: bytes) -> bytes:
         try:
-            error = jsonschema.exceptions.best_match(validator.iter_errors(msgspec.json.decode(payload)))
+            error = jsonschema.exceptions.best_match(validator.iter_errors(_decode_untyped(payload)))
         except Unresolvable as missing:
             raise stopping(
                 f"The JSON schema refers to {missing.ref!r}, which is not among its references. "
