@@ -8,6 +8,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, time
 from enum import IntEnum
+from numbers import Number
 from typing import Any, NamedTuple
 
 from asyncstreams._codecs.contents import SEQUENCES, SETS, everything_in, fields_of, is_secret
@@ -153,8 +154,9 @@ def _in_scalar(before: Any, after: Any, path: str) -> Change | None:
         if _is_not_finite(before):
             return Change(Harm.ERASED, f"JSON cannot hold the {before} at `{path}`", _KEEP_FLOATS)
         lost = before is None or after is None or isinstance(before, deque)
-        rounded = isinstance(before, int) and isinstance(after, float)
-        return _became(Harm.ALTERED if lost or rounded else Harm.CONVERTED, before, after, path)
+        if isinstance(before, Number) and isinstance(after, Number):
+            lost = str(before) != str(after)  # 0.1 and Decimal("0.1") are not equal, but say the same.
+        return _became(Harm.ALTERED if lost else Harm.CONVERTED, before, after, path)
     compares = any("__eq__" in vars(base) for base in type(before).__mro__[:-1])
     if not compares or not (equal(before, before) or equal(after, after)):
         return None  # The class cannot tell, or both are NaN.
@@ -168,5 +170,5 @@ def _is_rounded(before: Any, after: Any) -> bool:
     if isinstance(before, float):
         return math.isclose(before, after, rel_tol=1e-6)
     if isinstance(before, datetime):
-        return abs(before.timestamp() - after.timestamp()) < 0.002
+        return math.isclose(before.timestamp(), after.timestamp(), rel_tol=0, abs_tol=0.002)
     return isinstance(before, time) and equal(before.replace(microsecond=0), after.replace(microsecond=0))

@@ -98,8 +98,10 @@ class _RoundTrip:
         self._subject = f"{what} does not fit its type, {codec.name}"
         self._warned = False
         # What a user's serde keeps is for it to say. A key is told from others by its bytes, read back or not.
-        self._is_key, self._own_serde = is_key, is_own_serde(parts.serde)
-        self._allowed = Harm.ERASED if self._own_serde else Harm.ALTERED if is_key else Harm.CONVERTED
+        self._is_key, own_serde = is_key, is_own_serde(parts.serde)
+        self._allowed = Harm.ERASED if own_serde else Harm.ALTERED if is_key else Harm.CONVERTED
+        self._may_respell = not (is_key or own_serde)  # Other bytes would move a key.
+        self._has_model = has_model
 
     def encode(self, value: Any) -> bytes:
         data = self._encode(value)
@@ -113,8 +115,7 @@ class _RoundTrip:
 
     def _look_closer(self, value: Any, data: bytes) -> bytes:
         change, readable = self._change(value, data)
-        # Other bytes would move a key.
-        if change and change.harm > Harm.CONVERTED and not (self._is_key or self._own_serde):
+        if change and self._may_respell and (self._has_model or change.harm > Harm.CONVERTED):
             with suppress(Exception):
                 fuller = self._encode_plain(plain_in_full(value))
                 if fuller != data:
