@@ -61,6 +61,11 @@ class Node:
     key_topic: str = ""  # The topic that its keys came from.
 
     @property
+    def reads_ids(self) -> bool:
+        """Whether it shows ids to the user's code."""
+        return self.kind in ("records", "process")
+
+    @property
     def children(self) -> Iterator[Node]:
         return (child for port in self.ports for child in port)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields
@@ -14,22 +15,39 @@ from asyncstreams._config.settings import POLICIES, nearest, one_of, positive
 from asyncstreams._scheduling.limits import Limiter
 from asyncstreams._scope import SCOPE
 
+log = logging.getLogger("asyncstreams")
+
+
+class _Default(int):
+    """A default that can be told from the same number when it is given."""
+
+
+_USUAL_DELAY, _USUAL_MAX_DELAY = 0.1, _Default(30)
+
 
 class Retry:
-    """Doubling back-off that keeps key order. `attempts` counts the first, and `None` is endless."""
+    """Doubling back-off that keeps key order. `attempts` counts the first, and `None` is endless.
+
+    Unless it is given, `max_delay` is 30 seconds, or `delay` if that is longer.
+    """
 
     def __init__(
         self,
         attempts: int | None = 3,
-        delay: Duration = 0.1,
-        max_delay: Duration = 30,
+        delay: Duration = _USUAL_DELAY,
+        max_delay: Duration = _USUAL_MAX_DELAY,
         jitter: float = 0.2,
         on: type[BaseException] | tuple[type[BaseException], ...] = Exception,
         within: Duration | None = None,
     ) -> None:
         self._attempts = None if attempts is None else positive(attempts, "Retry's attempts")
         self._delay = seconds(delay, "Retry's delay", zero=True)
+        if isinstance(max_delay, _Default):
+            max_delay = max(max_delay, self._delay)
         self._max_delay = seconds(max_delay, "Retry's max_delay", zero=True)
+        if self._max_delay < self._delay and delay != _USUAL_DELAY:
+            message = "Retry's delay of %g s is cut to its max_delay of %g s. Raise max_delay, or lower delay."
+            log.warning(message, self._delay, self._max_delay)
         self._within = None if within is None else seconds(within, "Retry's within")
         if not isinstance(jitter, int | float) or isinstance(jitter, bool) or not 0 <= jitter <= 1:
             raise UsageError(f"Retry's jitter must be between 0 and 1, not {jitter!r}")

@@ -12,6 +12,8 @@ Duration: TypeAlias = float | timedelta
 MIN_TIME = -(1 << 62)
 MAX_TIME = 1 << 62
 
+SECONDS_END = 10**10  # Epoch seconds lie below this.
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -42,6 +44,11 @@ def epoch_ms(instant: object) -> int:
     if isinstance(instant, bool) or not isinstance(instant, int | float):
         raise TypeError(f"a timestamp is a datetime or epoch milliseconds, not {type(instant).__name__}")
     return int(instant)
+
+
+def looks_like_seconds(timestamp: int) -> bool:
+    """As milliseconds it lies in the first months of 1970, and as seconds between 1973 and 2286."""
+    return 10**8 <= timestamp < SECONDS_END
 
 
 def utc(epoch_milliseconds: int) -> datetime:

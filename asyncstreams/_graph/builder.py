@@ -31,6 +31,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     rekeyings: dict[Node, Rekeying] = field(default_factory=dict)
     stores: dict[str, object] = field(default_factory=dict)  # What each stored name belongs to.
+    merges: dict[Node, list[tuple[Node, int]]] = field(default_factory=dict)  # The node and port of each stream.
+    default_names: dict[Node, str] = field(default_factory=dict)  # Before any suffix.
     unfinished: dict[Node, str] = field(default_factory=dict)  # Why the topology cannot be built yet.
 
     def add(
@@ -44,6 +46,8 @@ class Graph:
                 raise UsageError(f"Two steps are called {name}. Give each its own name.")
             taken[name].name, free = free, name
         self.nodes.append(node := Node(kind, free, build, exact=exact))
+        if not exact:
+            self.default_names[node] = name
         return node
 
     def store(self, node: Node, stored: Stored, owner: object) -> None:

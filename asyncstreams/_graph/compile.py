@@ -9,6 +9,7 @@ from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import codec_for
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
+from asyncstreams._graph import ids
 from asyncstreams._graph.builder import Graph, Rekeying, require_type
 from asyncstreams._operators.repartition import Repartition
 from asyncstreams._plan import Input, Node, Plan, Stage, lags
@@ -27,6 +28,13 @@ def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Setting
     nodes = list(copies.values())
     if not nodes:
         raise UsageError("The topology has no source. Start a stream with topology.source('some-topic').")
+    ids.warn_of_shifting_ids(graph.default_names)
+    merges = {
+        copies[merge]: [(copies[node], port) for node, port in outputs]
+        for merge, outputs in graph.merges.items()
+        if not _only_sinks(merge)
+    }
+    nodes = ids.separate_branches(nodes, merges) + nodes  # Each arm comes as early as it can, to keep items in order.
     for node, rekeying in graph.rekeyings.items():
         nodes += _repartition(copies[node], rekeying, settings.group)
     stages = [Stage("", _in_order(part)) for part in _connected(nodes)]

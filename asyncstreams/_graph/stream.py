@@ -180,6 +180,7 @@ class Stream(Generic[K, V]):
         values = [place.value for place in places]
         value = UNKNOWN if any(each is UNKNOWN for each in values) else hints.union(values)
         node = self._place.graph.add("merge", "merge", None)
+        self._place.graph.merges[node] = [(place.node, place.port) for place in places]
         merged = [place.then(node, value) for place in reversed(places)]
         return Stream(merged[-1])
 

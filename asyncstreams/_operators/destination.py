@@ -1,5 +1,6 @@
 """A topic that records are written to. What the broker would refuse is refused here, as one record's error."""
 
+import logging
 from collections.abc import Callable, Mapping
 from functools import cache
 
@@ -8,6 +9,9 @@ from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Head
 from asyncstreams._formats.names import murmur2
 from asyncstreams._scheduling.job import Job
 
+log = logging.getLogger("asyncstreams")
+
+_HOUR = 3_600_000
 _MAX_KEYS = 150_000
 _LONGEST_KEY = 128
 
@@ -25,6 +29,25 @@ def headers_size(headers: Headers) -> int:
     return size
 
 
+def _timestamp_limit(config: Mapping[str, str], side: str) -> tuple[int, str]:
+    """How far to that side of its clock the broker takes a timestamp, and the setting that says so.
+
+    Before Kafka 3.6 one setting served both sides, and until 4.0 it serves any side that has no limit of its own.
+    """
+    if config.get("message.timestamp.type") != "LogAppendTime":
+        for setting in (f"message.timestamp.{side}.max.ms", "message.timestamp.difference.max.ms"):
+            if (limit := int(config.get(setting, MAX_TIME))) < MAX_TIME:
+                return limit, setting
+    return MAX_TIME, ""
+
+
+def _retention(config: Mapping[str, str]) -> int:
+    """How old a timestamp must be for Kafka to delete its record."""
+    retention = int(config.get("retention.ms", -1))
+    by_age = "delete" in config.get("cleanup.policy", "delete") and retention >= 0
+    return retention if by_age and config.get("message.timestamp.type") != "LogAppendTime" else MAX_TIME
+
+
 class Destination:
     def __init__(self, topic: str, partitions: int, config: Mapping[str, str], wall: Callable[[], int]) -> None:
         self.topic = topic
@@ -32,14 +55,10 @@ class Destination:
         self.resize(partitions)
         self._wall = wall
         self._compacted = "compact" in config.get("cleanup.policy", "")
-        checked = config.get("message.timestamp.type") != "LogAppendTime"
-        self._most_ahead = min(
-            MAX_TIME, int(config.get("message.timestamp.after.max.ms", MAX_TIME)) if checked else MAX_TIME
-        )
-        self._most_behind = min(
-            MAX_TIME, int(config.get("message.timestamp.before.max.ms", MAX_TIME)) if checked else MAX_TIME
-        )
-        self.latest = -1  # Timestamps from 0 to this need no closer look.
+        self._most_ahead, self._ahead_setting = _timestamp_limit(config, "after")
+        self._most_behind, self._behind_setting = _timestamp_limit(config, "before")
+        self._retention = _retention(config)
+        self.earliest, self.latest = 0, -1  # Timestamps between these need no closer look.
 
     def resize(self, partitions: int) -> None:
         self.partitions = [Partition(self.topic, number) for number in range(partitions)]
@@ -59,7 +78,7 @@ class Destination:
                 f"The output takes {size:,} bytes, and {self.topic} takes at most {self.limit:,}. "
                 "Make it smaller, or raise the topic's max.message.bytes."
             )
-        if not 0 <= timestamp <= self.latest:
+        if not self.earliest <= timestamp <= self.latest:
             timestamp = self._checked(timestamp)
         job.outputs.append((self.partitions[number], (key, value, timestamp, headers)))
         job.weight += size
@@ -88,11 +107,24 @@ class Destination:
         # The margins allow for the time until the record is sent, and for a broker whose clock differs.
         latest = now + self._most_ahead * 99 // 100
         if not now - self._most_behind * 99 // 100 <= timestamp <= latest:
-            side = "after" if timestamp > now else "before"
+            side, setting = ("after", self._ahead_setting) if timestamp > now else ("before", self._behind_setting)
             raise ValueError(
                 f"The event time is {abs(timestamp - now) / 1000:,.0f} s {side} the present, which is more than "
-                f"message.timestamp.{side}.max.ms of {self.topic} allows."
+                f"{setting} of {self.topic} allows."
             )
+        if timestamp < now - self._retention:
+            self._warn_of_retention(now - timestamp)
         if self._most_behind == MAX_TIME:
-            self.latest = latest
+            self.earliest, self.latest = max(0, now - self._retention), min(latest, now + _HOUR)
         return timestamp
+
+    def _warn_of_retention(self, age: int) -> None:
+        log.warning(
+            "An output to %s has an event time %s hours ago, and the topic's retention.ms is %s hours. Kafka goes by "
+            "that time, so it may delete such records within minutes. Raise retention.ms, or set the topic's "
+            "message.timestamp.type to LogAppendTime.",
+            self.topic,
+            f"{age / _HOUR:,.1f}",
+            f"{self._retention / _HOUR:,.1f}",
+        )
+        self._retention = MAX_TIME  # Once is enough.

@@ -1,11 +1,15 @@
 """Where a stage begins: decoding a record and reading its event time."""
 
-from asyncstreams._api.durations import epoch_ms
+import logging
+
+from asyncstreams._api.durations import SECONDS_END, epoch_ms, looks_like_seconds, utc
 from asyncstreams._codecs import codec_for
 from asyncstreams._codecs.keys import ForeignKeys
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._plan import Input
 from asyncstreams._scheduling.job import Item, Job, Operator
+
+log = logging.getLogger("asyncstreams")
 
 # Kafka's own default for how far ahead a record's timestamp may be.
 _MAX_AHEAD = 3_600_000
@@ -25,7 +29,7 @@ class Source(Operator):
         self.expects_keys = entry.order == "key"
         self._timestamp = entry.timestamp
         self.timed = entry.timestamp is not None or (site.stage.timed and entry.kind != "repartition")
-        self._latest = -1
+        self._earliest, self._latest = SECONDS_END, -1  # Timestamps between these need no closer look.
         keeps_foreign_keys = site.stage.joint and entry.kind != "repartition" and not as_json
         self._foreign_keys = ForeignKeys(entry.key, topic) if keeps_foreign_keys else None
 
@@ -34,7 +38,7 @@ class Source(Operator):
         value = self.codec.load(None) if data is None else self.decode(data)
         if self.timed:
             timestamp = item.timestamp if self._timestamp is None or data is None else epoch_ms(self._timestamp(value))
-            if not 0 <= timestamp <= self._latest:
+            if not self._earliest <= timestamp <= self._latest:
                 self._check(timestamp)
             item.timestamp = timestamp
         if item.key is None and self.expects_keys:
@@ -47,7 +51,17 @@ class Source(Operator):
         return self.next
 
     def _check(self, timestamp: int) -> None:
-        self._latest = self._host.environment.wall() + _MAX_AHEAD
+        if timestamp > self._latest:
+            self._latest = self._host.environment.wall() + _MAX_AHEAD
+        if self._earliest and looks_like_seconds(timestamp):
+            self._earliest = 0
+            log.warning(
+                "The timestamp %d in %s is %s, and looks like epoch seconds. Event time is in milliseconds, so windows "
+                "and timers would take a thousand times too long. Have timestamp= return milliseconds or a datetime.",
+                timestamp,
+                self._topic,
+                utc(timestamp).date(),
+            )
         if timestamp < 0:
             raise ValueError(f"The timestamp {timestamp} is before 1970. Check the producer, or timestamp=.")
         if timestamp > self._latest:

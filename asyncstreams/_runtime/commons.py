@@ -25,6 +25,7 @@ from asyncstreams._scheduling.slots import Slots
 from asyncstreams._scheduling.turns import Turns
 from asyncstreams._state.cache import Offload
 from asyncstreams._state.global_store import GlobalStore
+from asyncstreams._topics.chosen import ChosenTopics
 from asyncstreams._topics.internal import InternalTopics
 
 log = logging.getLogger("asyncstreams")
@@ -98,6 +99,7 @@ class Commons:
         self.offload: Offload = environment.offload or self._on_disk_thread
         self._disk_thread = ThreadPoolExecutor(1, thread_name_prefix="asyncstreams disk")
         self._destinations: dict[str, Destination] = {}
+        self._chosen = ChosenTopics(self.broker, self.topics, settings)
         self._looking_up = asyncio.Lock()
         self._closers: list[Callable[[], object]] = []
         self._warned: dict[Hashable, float] = {}
@@ -111,6 +113,7 @@ class Commons:
         if topic not in self._destinations:
             counts, configs = self.topics.layout.counts, self.topics.configs
             if topic not in counts or topic not in configs:
+                self._chosen.check(topic)
                 raise Pending(partial(self._look_up, topic))
             self._destinations[topic] = Destination(topic, counts[topic], configs[topic], self.environment.wall)
         return self._destinations[topic]
@@ -178,11 +181,8 @@ class Commons:
         """Finds or makes a topic that a sink's function has chosen."""
 
         async def look() -> None:
-            counts = await self.broker.topics()
-            spec = self.topics.sink_spec(self.topics.layout, topic)
-            await self.topics.ensure([spec], counts)
-            count = counts.get(topic, spec.partitions)
-            self._destinations[topic] = Destination(topic, count, self.topics.configs[topic], self.environment.wall)
+            if count := await self._chosen.find(topic):
+                self._destinations[topic] = Destination(topic, count, self.topics.configs[topic], self.environment.wall)
 
         async with self._looking_up:
             if topic not in self._destinations:

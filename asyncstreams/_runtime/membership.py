@@ -42,7 +42,8 @@ class Membership:
         self.took_charge = asyncio.Event()  # Set when workers of another deploy may just have had the tasks.
         self.unstable_since: float | None = commons.loop.time()
         self.rebalances = 0
-        self.unstarted: set[Partition] = set()  # `offset_reset` applies to these. Later ones are read from their start.
+        # `offset_reset` applies to these, with the ends that they had at startup. Later ones are read from their start.
+        self.unstarted: dict[Partition, int] = {}
         self.restores = asyncio.Semaphore(4)
         self._commons = commons
         self._background = Background(commons.fail)
@@ -64,7 +65,10 @@ class Membership:
         begun |= {
             topic for topic, feed in layout.feeds.items() if feed.input in sources and topic not in feed.input.topics
         }
-        self.unstarted = {partition for partition in partitions if partition.topic not in begun}
+        self.unstarted = {partition: 0 for partition in partitions if partition.topic not in begun}
+        if commons.settings.offset_reset == "latest" and self.unstarted:
+            committed = commons.settings.isolation_level == "read_committed"
+            self.unstarted = await commons.broker.end_offsets(list(self.unstarted), committed=committed)
         self.consumer = await commons.broker.consumer(self)
         self.plain = AtLeastOnceCommitter(commons, self.consumer, self._plain_tasks)
         self.subscribe()

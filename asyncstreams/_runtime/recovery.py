@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Container
+from collections.abc import Mapping
 
 from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.protocol import Broker, Committed, Partition
@@ -18,7 +18,7 @@ log = logging.getLogger("asyncstreams")
 
 
 async def recover(
-    commons: Commons, feeds: dict[Partition, Feed], unstarted: Container[Partition]
+    commons: Commons, feeds: dict[Partition, Feed], unstarted: Mapping[Partition, int]
 ) -> tuple[list[Start], dict[Partition, Committed]]:
     broker, settings, partitions = commons.broker, commons.settings, list(feeds)
     # Fencing ends the last owner's transaction, but the group's coordinator may not have applied its offsets yet.
@@ -31,7 +31,8 @@ async def recover(
         first, end, commit = firsts[partition], ends[partition], commits.get(partition)
         if commit is None:
             whole = _is_whole(feed) or partition not in unstarted
-            found = Progress(first if whole else _reset(settings, partition, first, end, "has no committed offset"))
+            latest = max(first, min(end, unstarted.get(partition, end)))
+            found = Progress(first if whole else _reset(settings, partition, first, latest, "has no committed offset"))
         elif commit.offset > tops[partition]:
             problem = f"ends at {tops[partition]}, before the committed offset {commit.offset}"
             _reset(settings, partition, first, end, problem)

@@ -54,7 +54,7 @@ class Seat(Protocol):
     restores: asyncio.Semaphore
     directory: Path
     tables_loaded: Callable[[], Awaitable[None]]
-    unstarted: set[Partition]
+    unstarted: dict[Partition, int]
 
 
 class Tenure:
@@ -239,7 +239,7 @@ class Tenure:
         first = (await outlast(lambda: broker.start_offsets([partition])))[partition]
         end = (await outlast(lambda: broker.end_offsets([partition], committed=False)))[partition]
         if missing >= first:  # The log was shorter than that, even if it has grown since.
-            self._seat.unstarted.discard(partition)
+            self._seat.unstarted.pop(partition, None)
             raise Stale(f"{partition} was cut short or made again, and did not hold its position {missing}")
         if (position := reader.tracker.first_needed(reader.position)) < first:
             if reader.feed.is_internal:  # Going on could call a key's later records ahead of those that are parked.

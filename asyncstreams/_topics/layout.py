@@ -97,7 +97,7 @@ class Layout:
         for stage, units in zip(self.plan.stages, self.units, strict=True):
             for unit in units:
                 inputs = {topic: counts[topic] for topic in unit if topic in counts and not self.feeds[topic].replays}
-                _require_equal(inputs)
+                _require_equal(inputs, [topic for topic in inputs if self.feeds[topic].input.kind == "repartition"])
                 for changelog in self.shelves(stage, unit[0]).values():
                     for topic, count in inputs.items():
                         if (kept := counts.get(changelog, count)) != count:
@@ -117,10 +117,12 @@ class Layout:
         return list(found)
 
 
-def _require_equal(counts: Mapping[str, int]) -> None:
+def _require_equal(counts: Mapping[str, int], repartitions: list[str]) -> None:
     if len(set(counts.values())) > 1:
         sizes = " and ".join(f"{topic} has {count}" for topic, count in counts.items())
+        fix = "Put key_by on the stream to repartition it, or read the table with global_table."
+        if repartitions and len({count for topic, count in counts.items() if topic not in repartitions}) <= 1:
+            fix = "A key_by's topic keeps the size that it was made with. Give that step a new name for a new one."
         raise BrokerError(
-            f"Topics that are joined or share state must be co-partitioned, but {sizes} partitions. "
-            "Put key_by on the stream to repartition it, or read the table with global_table."
+            f"Topics that are joined or share state must be co-partitioned, but {sizes} partitions. {fix}"
         )

@@ -223,8 +223,10 @@ async def send_both(harness, *by_crc32):
 @pytest.mark.parametrize(("by_crc32", "rekeyed"), [("orders", False), ("names", False), ("names", True)])
 async def test_a_join_notices_that_one_side_is_partitioned_by_crc32(by_crc32, rekeyed):
     async with Harness(enriching("table", rekeyed=rekeyed)[0], partitions=4) as harness:
-        with pytest.raises(AsyncStreamsError, match=r"is partitioned by .* Repartition the stream with key_by"):
+        advice = "Put key_by on the stream from orders" if by_crc32 == "orders" else "Read names with global_table"
+        with pytest.raises(AsyncStreamsError, match=f"is partitioned by .* {advice}") as raised:
             await send_both(harness, by_crc32)
+        assert ("key_by" in str(raised.value)) == (by_crc32 == "orders")
         assert all(name for _, name in values(harness, "out"))
 
 
