@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 from asyncstreams._observe.logs import JsonFormatter, PositionFilter
 
@@ -57,26 +57,68 @@ console = Console()
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("logs")
-    group.add_argument("--log-level", type=str.lower, choices=_LEVELS, default="info", help="(default: info)")
-    group.add_argument("--log-format", choices=("text", "json"), default="text", help="(default: text)")
+    group = parser.add_argument_group("logs", "These flags beat the app's own logging.basicConfig.")
+    group.add_argument("--log-level", type=str.lower, choices=_LEVELS, help="(default: info)")
+    group.add_argument("--log-format", choices=("text", "json"), help="(default: text)")
 
 
 def start_logs(args: argparse.Namespace) -> None:
-    """Commands without the log flags show only warnings."""
-    level, worker = getattr(args, "log_level", "warning"), getattr(args, "supervised", None)
+    """Commands without the log flags show only warnings, whatever the app sets up."""
+    has_flags, worker = hasattr(args, "log_level"), getattr(args, "supervised", None)
+    level = (args.log_level or "info") if has_flags else "warning"
 
     def name_worker(record: logging.LogRecord) -> bool:
         record.worker = worker
-        return not (record.name == "asyncstreams" and str(record.msg).startswith("Serving "))  # On a private port.
+        return True
 
-    console.setFormatter(JsonFormatter() if getattr(args, "log_format", "") == "json" else _TextFormatter(worker))
+    console.setFormatter(JsonFormatter() if has_flags and args.log_format == "json" else _TextFormatter(worker))
     console.addFilter(PositionFilter())
     if worker:
         console.addFilter(name_worker)
+        # Its port is private to the supervisor.
+        logging.getLogger("asyncstreams").addFilter(lambda record: not str(record.msg).startswith("Serving "))
     logging.basicConfig(handlers=[console], level=level.upper(), force=True)
     logging.captureWarnings(True)
     # At debug level aiokafka prints whole requests, and at the others it repeats what the runtime says better.
     logging.getLogger("aiokafka").setLevel(logging.INFO if level == "debug" else logging.CRITICAL)
     for chatty in ("watchfiles", "httpx"):  # httpx would log a line for each call.
         logging.getLogger(chatty).setLevel(logging.INFO if level == "debug" else logging.WARNING)
+    if has_flags:
+        _give_way_to_basic_config(keep_level=bool(args.log_level), keep_console=bool(args.log_format))
+
+
+def _give_way_to_basic_config(*, keep_level: bool, keep_console: bool) -> None:
+    """`basicConfig` does nothing once the root logger has a handler, so the console steps aside for the app's call.
+
+    Setting the console up after the app's import would not do. The app may call later, as a resource opens, and one
+    that only adds a handler, or logs as it is imported, would lose the console.
+    """
+    root, basic_config = logging.getLogger(), logging.basicConfig
+
+    def configure(**options: Any) -> None:
+        if options.get("force") or root.handlers != [console]:
+            return basic_config(**options)
+        if keep_level:
+            options.pop("level", None)
+        root.removeHandler(console)
+        try:
+            basic_config(**options)
+        finally:
+            if keep_console or options.keys() <= {"level"} or not root.handlers:
+                for handler in list(filter(_writes_to_terminal, root.handlers)):
+                    root.removeHandler(handler)
+                root.addHandler(console)
+        return None
+
+    logging.basicConfig = configure
+
+
+def _writes_to_terminal(handler: logging.Handler) -> bool:
+    return isinstance(handler, logging.StreamHandler) and handler.stream in (sys.stdout, sys.stderr)
+
+
+def tell(message: str) -> None:
+    """A line for whoever typed the command. It stays out of the app's own logs."""
+    log = logging.getLogger("asyncstreams.cli")
+    if log.isEnabledFor(logging.INFO):
+        console.handle(log.makeRecord(log.name, logging.INFO, "", 0, message, (), None))

@@ -29,7 +29,8 @@ class _Erasing:
 
 def show_progress(launch: Launch, *, backlog: bool = True) -> None:
     """Keeps the line up to date until the worker ends, if there is somebody to see it."""
-    if not (console.can_redraw and logging.getLogger("asyncstreams").isEnabledFor(logging.INFO)):
+    is_shown = console.can_redraw and console in logging.getLogger().handlers  # Other handlers would write over it.
+    if not (is_shown and logging.getLogger("asyncstreams").isEnabledFor(logging.INFO)):
         return
     sys.stderr = _Erasing(sys.stderr)
     if sys.stdout and sys.stdout.isatty():

@@ -14,6 +14,7 @@ from asyncstreams._cli.files.inputs import Supply
 from asyncstreams._cli.files.lines import LONGEST
 from asyncstreams._cli.files.printer import nobody_reads
 from asyncstreams._cli.files.summary import summarize
+from asyncstreams._cli.logs import tell
 from asyncstreams._cli.process import discard_output
 from asyncstreams._config.environment import Environment, wall
 from asyncstreams._config.settings import Settings
@@ -59,7 +60,7 @@ class Session:
             raise AsyncStreamsError("Stopped at once by a second signal.")
         seconds = asyncio.get_running_loop().time() - self._began
         lines = sum(feeder.count for feeder in self._feeders)
-        log.info("%s", summarize(self._worker, self._broker, lines, seconds, complete=self._complete))
+        tell(summarize(self._worker, self._broker, lines, seconds, complete=self._complete))
         return None
 
     async def _work(self) -> None:
