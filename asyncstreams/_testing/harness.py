@@ -27,6 +27,7 @@ from asyncstreams._graph.topology import Topology
 from asyncstreams._observe.status import Status
 from asyncstreams._resource import Resource
 from asyncstreams._testing.repeatable import counting_stopwatch, inline
+from asyncstreams._testing.threads import HandlerThreads
 from asyncstreams._testing.virtual_time import VirtualClock
 from asyncstreams._topics.layout import Layout
 
@@ -78,6 +79,9 @@ class Harness:
             }
             self._plan, self._settings = self._topology._compile(fixed | self._given, {})
             self._clock = stack.enter_context(VirtualClock(loop)) if self._virtual else None
+            self._threads = HandlerThreads(loop)
+            if self._virtual:
+                stack.enter_context(self._threads.watched())
             start, began = wall() if self._start is None else self._start, loop.time()
             self._wall: Callable[[], int] = lambda: start + round((loop.time() - began - self._paused) * 1000)
             entries = [entry for stage in self._plan.stages for _, entry in stage.entries]
@@ -269,9 +273,9 @@ class Harness:
                 self._failed = True
                 await self._stop()
                 raise UsageError("The app has stopped. Call restart() to go on.")
-            if not outside:
+            if not outside and not self._threads.running:
                 return
-            await asyncio.wait(outside, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(outside | self._threads.running, return_when=asyncio.FIRST_COMPLETED)
 
     async def _settle(self) -> None:
         await self._rest()
