@@ -6,7 +6,9 @@ Each worker needs an address of its own, so start one uvicorn for each, and not 
     ASYNCSTREAMS_ADVERTISE=http://localhost:8002 uvicorn --app-dir docs/examples fastapi_app:api --port 8002
 """
 
+import asyncio
 import os
+import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -23,7 +25,12 @@ visits = topology.source(os.environ.get("VISITS_TOPIC", "visits")).count(name="v
 @asynccontextmanager
 async def lifespan(api: FastAPI) -> AsyncIterator[dict[str, object]]:
     async with topology.running() as streams, httpx.AsyncClient(timeout=5, trust_env=False) as peers:
-        yield {"streams": streams, "peers": peers}
+        try:
+            yield {"streams": streams, "peers": peers}
+        except asyncio.CancelledError:
+            # The worker has failed. uvicorn would log that and go on serving, so ask it to stop.
+            signal.raise_signal(signal.SIGTERM)
+            raise
 
 
 api = FastAPI(lifespan=lifespan)

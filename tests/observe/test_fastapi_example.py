@@ -68,3 +68,13 @@ def test_either_worker_serves_every_key_and_one_carries_on_alone(kafka, unique, 
     leaving.terminate()
     leaving.wait(30)
     eventually(lambda: answers(second) == VISITS)
+
+
+def test_the_server_exits_when_its_worker_dies(kafka, unique, start_worker, capfd):
+    outsider = Outsider(kafka)
+    outsider.create(unique)
+    process, server = start_worker()
+    eventually(lambda: server.get("/status").json()["ready"])
+    outsider.send(unique, [(None, b"{}")])
+    assert process.wait(30) != 0
+    assert "null key" in capfd.readouterr().err
