@@ -98,7 +98,8 @@ def _in_mapping(before: Mapping[Any, Any], after: Mapping[Any, Any], path: str) 
 
 def _in_collection(before: Any, after: Any, path: str) -> Iterator[Change]:
     if isinstance(before, deque) and before.maxlen != getattr(after, "maxlen", None):
-        yield Change(Harm.ALTERED, f"the deque at `{path}` would come back without its maxlen")
+        what = f"the deque at `{path}` would come back without its maxlen"
+        yield Change(Harm.CONVERTED, what, "Set that again after each read, or use a type with no pydantic model.")
     if len(before) != len(after):
         yield Change(Harm.ALTERED, f"the {type(before).__name__} at `{path}` would come back with another length")
     elif not isinstance(after, SETS):

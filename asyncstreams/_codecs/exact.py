@@ -15,8 +15,8 @@ from asyncstreams._codecs.annotations import Parts, is_pydantic, mentioned, take
 from asyncstreams._codecs.changes import Change, Harm, equal, reason, unreadable, worst_change
 from asyncstreams._codecs.choice import codec_for
 from asyncstreams._codecs.codec import Codec, Decode, Encode
-from asyncstreams._codecs.json import encode_json
-from asyncstreams._codecs.spelling import encode_in_full, plain_in_full
+from asyncstreams._codecs.json import encode_json, pydantic_adapter
+from asyncstreams._codecs.spelling import encode_in_full, plain_for_pydantic, plain_in_full
 from asyncstreams._formats import Unreadable
 
 log = logging.getLogger("asyncstreams")
@@ -90,10 +90,12 @@ class _RoundTrip:
     def __init__(self, codec: Codec, parts: Parts, what: str, is_key: bool) -> None:
         kinds = list(mentioned(parts.base))
         has_deque, has_model = any(kind is deque for kind in kinds), any(map(is_pydantic, kinds))
+        by_pydantic = pydantic_adapter(parts.base) is not None
         keeps_maxlen = has_deque and not has_model and parts.serde is None
         self._encode = encode_in_full if keeps_maxlen else codec.encode
         self._decode = codec.quick_decode
         self._trusts_equality = keeps_maxlen or not has_deque  # Deques are equal whatever their maxlen.
+        self._spell = plain_for_pydantic if by_pydantic else plain_in_full
         self._encode_plain = encode_json if parts.serde is None else parts.serde.encode
         self._subject = f"{what} does not fit its type, {codec.name}"
         self._warned = False
@@ -101,7 +103,7 @@ class _RoundTrip:
         self._is_key, own_serde = is_key, is_own_serde(parts.serde)
         self._allowed = Harm.ERASED if own_serde else Harm.ALTERED if is_key else Harm.CONVERTED
         self._may_respell = not (is_key or own_serde)  # Other bytes would move a key.
-        self._has_model = has_model
+        self._respell_from = Harm.CONVERTED if has_model or has_deque else Harm.ALTERED
 
     def encode(self, value: Any) -> bytes:
         data = self._encode(value)
@@ -115,9 +117,9 @@ class _RoundTrip:
 
     def _look_closer(self, value: Any, data: bytes) -> bytes:
         change, readable = self._change(value, data)
-        if change and self._may_respell and (self._has_model or change.harm > Harm.CONVERTED):
+        if change and self._may_respell and change.harm >= self._respell_from:
             with suppress(Exception):
-                fuller = self._encode_plain(plain_in_full(value))
+                fuller = self._encode_plain(self._spell(value))
                 if fuller != data:
                     remaining, fuller_readable = self._change(value, fuller)
                     if remaining is None or remaining.harm < change.harm:

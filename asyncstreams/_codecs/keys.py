@@ -13,12 +13,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, get_args, get_origin
 from uuid import UUID
 
 import msgspec
 
 from asyncstreams._codecs.annotations import field_types, has_fields, is_made_of, take_apart
+from asyncstreams._codecs.changes import equal
 from asyncstreams._codecs.choice import codec_for
 from asyncstreams._codecs.codec import Codec
 from asyncstreams._codecs.contents import SETS, fields_of, is_model
@@ -32,6 +34,7 @@ _ONE_FORM = (str, int, bool, bytes, UUID, date, timedelta)
 _MAX_EXACT = 2**53  # Up to here a float holds every whole number.
 _MAX_EXPONENT = 100  # A Decimal with more zeros than this is not written out.
 _KEYS_SAMPLED = 1000
+_KEYS_REMEMBERED = 4096
 _UNDECODED = b"\xc1"  # MessagePack never uses this byte.
 _pack = msgspec.msgpack.Encoder(enc_hook=in_full).encode
 
@@ -43,7 +46,7 @@ def has_one_form(annotation: Any, within: tuple[Any, ...] = ()) -> bool:
         return True
     if get_origin(base) in (tuple, list):
         inner = list(get_args(base))
-    elif has_fields(base) and not issubclass(base, dict):
+    elif has_fields(base) and issubclass(base, msgspec.Struct | tuple):  # A dataclass has no fixed order.
         inner = list(field_types(base).values())
     else:
         inner = []
@@ -53,16 +56,16 @@ def has_one_form(annotation: Any, within: tuple[Any, ...] = ()) -> bool:
 def key_codec(annotation: Any, topic: str, step: str, *, canonical: bool) -> Codec:
     """The codec of a `key_by`. Unless `canonical`, keys keep the bytes that they have always had, with a warning."""
     codec = exact_codec(annotation, topic, f"The key of {step}", is_key=True)
-    if has_one_form(annotation) or is_own_serde(take_apart(annotation).serde):
+    form, warned = CanonicalForm(annotation, topic), False
+    if not form.matters:
         return codec
-    unchecked, warned = codec_for(annotation, topic, is_key=True), False
 
     def encode(key: Any) -> bytes:
         nonlocal warned
         data = codec.encode(key)
         if type(key) is str or (warned and not canonical):
             return data
-        preferred = _canonical_bytes(unchecked, data)
+        preferred = form.of(key, data)
         if canonical and preferred is not None:
             return preferred
         if preferred != data and not warned:
@@ -77,20 +80,33 @@ def key_codec(annotation: Any, topic: str, step: str, *, canonical: bool) -> Cod
     return Codec(codec.name, codec.decode, encode, nullable=codec.nullable)
 
 
-def canonical_key(annotation: Any, codec: Codec, data: bytes) -> bytes:
-    """What a canonical `key_by` writes for the key that `codec` writes as `data`."""
-    if has_one_form(annotation) or is_own_serde(take_apart(annotation).serde):
-        return data
-    return _canonical_bytes(codec, data) or data
+class CanonicalForm:
+    """The one way to write each key of a type. State is stored under these bytes, so they must never change."""
 
+    def __init__(self, annotation: Any, topic: str) -> None:
+        self.matters = not (has_one_form(annotation) or is_own_serde(take_apart(annotation).serde))
+        self._codec = codec_for(annotation, topic, is_key=True)
+        self._remembered = lru_cache(_KEYS_REMEMBERED)(self._work_out)
 
-def _canonical_bytes(codec: Codec, data: bytes) -> bytes | None:
-    """Whole floats become ints, and the type then turns back those that it declares as floats."""
-    try:
-        typed = codec.decode(codec.encode(_normal(codec.decode(data), whole=True)))
-        return codec.encode(_normal(typed, whole=False))
-    except Exception:
-        return None
+    def of(self, key: Any, data: bytes) -> bytes | None:
+        """Given the key and its usual bytes. None if the codec takes no canonical form of it."""
+        if not self.matters:
+            return data
+        try:
+            decoded, preferred = self._remembered(data)
+        except Exception:
+            return None
+        return preferred if equal(decoded, key) else data  # A lossy decoding could make two keys one.
+
+    def _work_out(self, data: bytes) -> tuple[Any, bytes]:
+        """Whole floats become ints, and the type then turns back those that it declares as floats."""
+        decode, encode = self._codec.decode, self._codec.encode
+        try:
+            decoded = decode(data)
+        except Exception:
+            return None, data
+        typed = decode(encode(_normal(decoded, whole=True)))
+        return decoded, encode(_normal(typed, whole=False))
 
 
 def _normal(value: Any, *, whole: bool) -> Any:
@@ -140,6 +156,7 @@ def _with_fields(value: Any, fields: dict[str, Any]) -> Any:
     twin = copy.copy(value)
     assign = msgspec.structs.force_setattr if isinstance(value, msgspec.Struct) else object.__setattr__
     for name, held in fields.items():
+        getattr(twin, "__dict__", {}).pop(name, None)  # So that the fields end up in the order of the class.
         assign(twin, name, held)
     return twin
 
@@ -152,20 +169,14 @@ class KeyIndex:
         self.codec = codec_for(annotation, topic, is_key=True)
         self._as_written = is_own_serde(parts.serde) or (parts.serde is None and parts.base in (str, bytes))
         self._one_form = has_one_form(annotation)
+        self._remembered = lru_cache(_KEYS_REMEMBERED)(self._work_out)
         self._annotation = annotation
         self._topic = topic
         self._warned = False
 
     def of_bytes(self, data: bytes) -> bytes:
         """Bytes that do not decode still match the very same bytes."""
-        if self._as_written:
-            return data
-        try:
-            key = self.codec.decode(data)
-            return _pack(key if self._one_form else _normal(key, whole=True))
-        except Exception:
-            self._warn_once()
-            return _UNDECODED + data
+        return data if self._as_written else self._remembered(data)
 
     def of_key(self, key: Any) -> bytes:
         return self.of_bytes(self.codec.encode(key))
@@ -183,6 +194,14 @@ class KeyIndex:
 
         return translated
 
+    def _work_out(self, data: bytes) -> bytes:
+        try:
+            key = self.codec.decode(data)
+            return _pack(key if self._one_form else _normal(key, whole=True))
+        except Exception:
+            self._warn_once()
+            return _UNDECODED + data
+
     def _warn_once(self) -> None:
         if not self._warned:
             self._warned = True
@@ -199,7 +218,7 @@ class ForeignKeys:
 
     def __init__(self, annotation: Any, topic: str) -> None:
         parts = take_apart(annotation)
-        self._annotation = annotation
+        self._form = CanonicalForm(annotation, topic)
         self._codec = codec_for(annotation, topic, is_key=True)
         self._topic = topic
         self._left = _KEYS_SAMPLED if parts.serde is None and parts.base not in (str, bytes) else 0
@@ -210,10 +229,11 @@ class ForeignKeys:
             return False
         self._left -= 1
         try:
-            rewritten = self._codec.encode(self._codec.decode(data))
+            key = self._codec.decode(data)
+            rewritten = self._codec.encode(key)
         except Exception:  # That fails the record only if a step reads its key.
             return True
-        if canonical_key(self._annotation, self._codec, rewritten) != data:
+        if (self._form.of(key, rewritten) or rewritten) != data:
             self._left = 0
             log.warning(
                 "The keys of %s are not written as this app would write them, with other spacing, order or digits. "

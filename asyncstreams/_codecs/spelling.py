@@ -9,28 +9,34 @@ from typing import Any
 
 import msgspec
 
-from asyncstreams._codecs.annotations import is_protobuf
 from asyncstreams._codecs.contents import everything_in, is_model, is_secret
 from asyncstreams._codecs.json import to_plain
 
 
 def in_full(value: Any) -> Any:
     """msgspec's hook for the classes that it does not know."""
-    if isinstance(value, deque):
-        return list(value) if value.maxlen is None else {"maxlen": value.maxlen, "items": list(value)}
-    if is_model(type(value)):
-        return _model_in_full(value)
-    if is_protobuf(type(value)) or not type(value).__module__.startswith(("pydantic", "ipaddress", "pathlib")):
-        return value.get_secret_value() if is_secret(value) else to_plain(value)
-    from pydantic_core import to_jsonable_python
+    if isinstance(value, deque) and value.maxlen is not None:
+        return {"maxlen": value.maxlen, "items": list(value)}
+    return _for_pydantic(value)
 
-    if is_secret(value):
-        value = value.get_secret_value()
-    return to_jsonable_python(value)
+
+def _for_pydantic(value: Any) -> Any:
+    """The same, for data that pydantic will read. It takes a deque only as a list."""
+    if is_model(type(value)):
+        return plain_for_pydantic(_model_in_full(value))
+    if type(value).__module__.startswith(("pydantic", "ipaddress", "pathlib")) or is_secret(value):
+        from pydantic_core import to_jsonable_python
+
+        return to_jsonable_python(value.get_secret_value() if is_secret(value) else value)
+    return to_plain(value)
 
 
 def plain_in_full(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=in_full)
+
+
+def plain_for_pydantic(value: Any) -> Any:
+    return msgspec.to_builtins(value, enc_hook=_for_pydantic)
 
 
 def _model_in_full(model: Any) -> Any:

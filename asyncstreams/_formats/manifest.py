@@ -6,6 +6,8 @@ from asyncstreams._formats import Unreadable, check_version
 
 VERSION = 1
 KEY = b"manifest"
+# Starts the token of a topic whose keys are in canonical form. The first release keeps tokens, and drops other fields.
+CANONICAL = "canonical-"
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -14,6 +16,10 @@ class Entry(msgspec.Struct, frozen=True):
     token: str  # New whenever the topic is, so that a local copy of an older one is never trusted.
     source: str = ""  # For parked records, the input that they came from.
     left: int | msgspec.UnsetType = msgspec.UNSET  # When a deploy that does not use this changelog started.
+
+    @property
+    def has_canonical_keys(self) -> bool:
+        return self.token.startswith(CANONICAL)
 
 
 class Manifest(msgspec.Struct):

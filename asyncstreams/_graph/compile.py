@@ -11,6 +11,7 @@ from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
 from asyncstreams._graph import ids
 from asyncstreams._graph.builder import Graph, Rekeying, require_type
+from asyncstreams._graph.keys import check_keys
 from asyncstreams._operators.repartition import Repartition
 from asyncstreams._plan import Input, Node, Plan, Stage, lags
 from asyncstreams._resource import Resource
@@ -48,6 +49,7 @@ def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Setting
         stage.timed = any(node.timed for node in stage.nodes) or (stage.joint and len(stage.topics) > 1)
         _follow_edges(stage)
         _check(stage, settings)
+        check_keys(stage)
     _spread_time(stages)
     return Plan(sorted(stages, key=lambda stage: stage.name), global_tables, resources)
 

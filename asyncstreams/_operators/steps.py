@@ -5,7 +5,8 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from asyncstreams._codecs import Codec, by_own_type, codec_for, detached
+from asyncstreams._codecs import Codec, by_own_type, detached
+from asyncstreams._codecs.keys import key_codec
 from asyncstreams._operators import pools
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
@@ -143,7 +144,8 @@ class KeyBy(Step):
     def __init__(self, site: OperatorContext, function: Callable[[Any], Any], key: Any) -> None:
         super().__init__(site, function)
         topic = next((child.topic for child in site.node.children if child.topic), site.node.name)
-        self._codec = None if key is UNKNOWN else codec_for(key, topic, is_key=True)
+        canonical = any(site.host.has_canonical_keys(child.topic) for child in site.node.children if child.topic)
+        self._codec = None if key is UNKNOWN else key_codec(key, topic, self.name, canonical=canonical)
         self._own = by_own_type(topic)
 
     def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:

@@ -155,6 +155,10 @@ class Commons:
         for gate in self.gates:
             gate.purge()
 
+    def has_canonical_keys(self, topic: str) -> bool:
+        entry = self.topics.entries.get(topic)
+        return entry is not None and entry.has_canonical_keys
+
     def warn_rarely(self, about: Hashable, message: str, *arguments: object) -> None:
         """Logs at most one warning about the same thing in ten seconds."""
         if (now := self.loop.time()) >= self._warned.get(about, -math.inf) + 10:

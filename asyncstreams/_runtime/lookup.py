@@ -5,6 +5,7 @@ from typing import Any
 from asyncstreams._api.errors import NotLocal, UsageError
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._codecs import Pending, codec_for
+from asyncstreams._codecs.keys import CanonicalForm
 from asyncstreams._formats.names import murmur2
 from asyncstreams._operators.process import Process
 from asyncstreams._operators.stateful import Stateful
@@ -47,6 +48,9 @@ async def _in_stage(worker: Worker, stage: Stage, name: str, key: Any) -> Any:
     program, topic = commons.programs[stage], stage.topics[0]
     shelf, count = program.shelves[name], commons.topics.layout.counts[topic]
     raw = shelf.key_codec.encode(key)
+    for _, entry in stage.entries:
+        if entry.kind == "repartition" and commons.has_canonical_keys(entry.topics[0]):
+            raw = CanonicalForm(entry.key, entry.topics[0]).of(key, raw) or raw
     home = Partition(topic, murmur2(raw) % count)
     local = [task for task in membership.tasks() if task.stage is stage]
     # State follows the source partition, which another partitioner may have chosen. So every local task is asked.

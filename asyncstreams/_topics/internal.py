@@ -11,6 +11,7 @@ from asyncstreams._formats import manifest, names
 from asyncstreams._formats.manifest import Entry
 from asyncstreams._plan import Plan
 from asyncstreams._topics import deploy_checks, grace
+from asyncstreams._topics.key_forms import canonical_topics
 from asyncstreams._topics.layout import PARKED, Layout
 
 log = logging.getLogger("asyncstreams")
@@ -166,7 +167,7 @@ class InternalTopics:
                 for name, topic in layout.shelves(stage, unit[0]).items():
                     inputs = " ".join(each for each in unit if not layout.feeds[each].replays)
                     shapes[topic] = ("parked", inputs) if name == PARKED else (stage.stores[name].shape, "")
-        entries = {}
+        entries, canonical = {}, canonical_topics(self.plan, self._group, stored)
         for topic, (shape, source) in shapes.items():
             old = stored.get(topic)
             if old and (grace.without_grace(old.shape), old.partitions) != (grace.without_grace(shape), counts[topic]):
@@ -175,7 +176,8 @@ class InternalTopics:
                     f"in {counts[topic]}. Give the step or store a new name, undo the change, or start the app over "
                     "with `asyncstreams reset`."
                 )
-            token = old.token if old else f"{self._random.getrandbits(64):016x}"
+            mark = manifest.CANONICAL if topic in canonical else ""
+            token = old.token if old else f"{mark}{self._random.getrandbits(64):016x}"
             entries[topic] = Entry(old.shape if old else shape, counts[topic], token, source)
         return entries
 

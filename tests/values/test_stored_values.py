@@ -156,7 +156,6 @@ async def test_a_sink_behind_a_key_by_still_masks_secrets_and_uses_aliases():
         (int, True, "Expected `int`, got `bool`"),
         (Annotated[int, msgspec.Meta(ge=0)], -1, "Expected `int` >= 0"),
         (Any, deque([1]), "the deque at `.` would come back as list"),
-        (Recent, Recent.model_construct(pages=deque([1], 2)), "without its maxlen"),
         (Opened, Opened.model_construct(), r"Field required - at `\$.id`"),
     ],
 )
@@ -172,6 +171,12 @@ async def test_a_value_that_only_changes_shape_goes_on_working_with_one_warning(
     assert (total, failed) == ([[1, "2026-01-01T00:00:00Z"], [2, "2026-01-01T00:00:00Z"]], {})
     [warning] = warnings(caplog, "total")
     assert "the tuple at `$[0]` would come back as list" in warning
+
+
+def test_a_maxlen_that_pydantic_cannot_keep_is_warned_of(caplog):
+    codec = exact_codec(Recent, "t", "It")
+    assert codec.encode(Recent.model_construct(pages=deque([1], 2))) == b'{"pages":[1]}'
+    assert len(warnings(caplog, "without its maxlen")) == 1
 
 
 async def test_a_serde_of_your_own_may_leave_things_out(caplog):
