@@ -4,13 +4,14 @@ The context buffers what the handler does, and the step applies that once the at
 attempt needs no undoing, and a handler in a thread, or one that outlives its timeout, changes nothing.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
 from asyncstreams._api.context import Context, KeyValue
-from asyncstreams._api.durations import MAX_TIME, Duration, epoch_ms, milliseconds, utc
+from asyncstreams._api.durations import MAX_TIME, Duration, epoch_ms, looks_like_seconds, milliseconds, utc
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import GivenHeaders, Timer, header_pairs
 from asyncstreams._api.store import Store
@@ -24,6 +25,8 @@ from asyncstreams._operators.stateful import check_size, state_of, write
 from asyncstreams._operators.steps import Step
 from asyncstreams._scheduling.job import Item, Job, Operator
 from asyncstreams._state.keyed import StoreInfo
+
+log = logging.getLogger("asyncstreams")
 
 
 class BoundStore(NamedTuple):
@@ -55,6 +58,13 @@ class Process(Step):
         self.lag = site.node.lag
         self.wall = site.host.environment.wall
         self.on_timer: OnTimer | None = None
+        self._warned_of_seconds = False
+
+    def warn_of_seconds(self, due: int) -> None:
+        if not self._warned_of_seconds:
+            self._warned_of_seconds = True
+            message = "Step %s set a timer at=%d, which looks like epoch seconds. Give milliseconds or a datetime."
+            log.warning(message, self.name, due)
 
     def with_timers(self, site: OperatorContext, on_timer: Callable[..., Any] | None) -> "Process":
         if on_timer and self.timers:
@@ -162,6 +172,8 @@ class LiveContext(Context[Any]):
         start = self._item.timestamp if clock == "event" else step.wall()
         due = epoch_ms(at) if after is None else start + milliseconds(after, "after", zero=True)
         utc(due)  # A time that no datetime can hold must fail now, and not when it fires.
+        if after is None and looks_like_seconds(due):
+            step.warn_of_seconds(due)
         if job.record is None and job.time >= job.task.ran_out:
             self._writes[slot] = (shelf, None)  # Time has run out. A timer that renews itself would never end.
             return

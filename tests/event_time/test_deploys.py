@@ -1,6 +1,9 @@
 """Deploys over stored state. One that changes only `grace` keeps every open row, and reopens nothing."""
 
+import asyncio
 from contextlib import asynccontextmanager
+from operator import add
+from random import Random
 
 import pytest
 
@@ -117,6 +120,47 @@ async def test_a_later_window_waits_for_the_new_grace_of_an_earlier_one(deploy, 
         await send(harness, "in", ("clock", 500))
         assert finals(harness) == [(0, 60, 3), (60, 120, len(graces))]
         assert values(harness, "late") == []
+
+
+def slow_chain(shape, repartitioned):
+    """Lists of record numbers, in windows of windows. Odd records are still in a call when a deploy comes."""
+
+    async def call(number: int) -> list[int]:
+        await asyncio.sleep(number % 2)
+        return [number]
+
+    topology = Topology("app")
+    first = topology.source("in", value=int).map(call).window(shape)
+    first.late().sink("late")
+    closed = first.reduce(add, name="first").final()
+    closed.sink("first")
+    if repartitioned:
+        closed = closed.key_by(lambda window: "all", name="all", key=str)
+    second = closed.window(Tumbling(20))
+    second.aggregate(list, lambda seen, window: seen + window.value, name="second", value=list[int]).final().sink(
+        "final"
+    )
+    return topology
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_each_record_is_in_one_final_window_or_late_through_any_changes_of_grace(deploy, seed):
+    random, numbers = Random(seed), range(40)
+    shape, repartitioned = SHAPES["session" if seed % 2 else "tumbling"], seed % 4 > 1
+    for batch in range(0, len(numbers), 8):
+        async with deploy(slow_chain(shape(random.choice([0, 5, 20, 50])), repartitioned)) as harness:
+            for number in numbers[batch : batch + 8]:
+                second = 50 + 3 * number - random.choice([0, 0, 10, 25, 45])
+                await send(harness, "in", (random.choice("ab"), second, number), wait=False)
+            await harness.advance(random.choice([0, 1.5, 10]))
+    async with deploy(slow_chain(shape(random.choice([0, 50])), repartitioned)) as harness:
+        await send(harness, "in", ("clock", 1000, 100))
+        await harness.advance(60)
+        spans = [window[:3] for window in windows(harness, "first")]
+        counted = [numbers for *_, numbers in windows(harness, "final")] + values(harness, "late")
+        closed = [window[:3] for window in windows(harness, "final")]
+    assert sorted(number for each in counted for number in each) == list(numbers)
+    assert (len(set(spans)), len(set(closed))) == (len(spans), len(closed))
 
 
 async def test_a_timer_after_a_final_window_follows_its_grace(deploy):

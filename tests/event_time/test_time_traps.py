@@ -60,6 +60,16 @@ async def test_epoch_seconds_are_warned_of_once(door, first, warnings, caplog):
     assert caplog.text.count("looks like epoch seconds") == warnings
 
 
+@pytest.mark.parametrize(("at", "warnings"), [(NOON // 1000 + 60, 1), (NOON + 60_000, 0)], ids=["s", "ms"])
+async def test_a_timer_in_epoch_seconds_is_warned_of_once(at, warnings, caplog):
+    topology = Topology("t")
+    topology.source("in").process(lambda _, ctx: ctx.schedule("t", at=at), on_timer=lambda *_: None, name="remind")
+    async with Harness(topology, start=NOON) as harness:
+        for key in ("ada", "bo"):
+            await harness.send("in", {}, key=key)
+    assert caplog.text.count("looks like epoch seconds") == warnings
+
+
 async def copy_to_sink(config, ages, **settings):
     topology = Topology("t", **settings)
     topology.source("in", value=int, timestamp=lambda at: at).sink("out")
