@@ -98,7 +98,8 @@ def test_a_missing_source_is_named_and_nothing_is_created(rig):
 def test_a_changed_window_is_refused_until_it_has_a_new_name(rig):
     rig.create()
     rig.catch_up(windowed(rig, Tumbling(60)))
-    for window in Tumbling(30), Tumbling(60, grace=5):
+    rig.catch_up(windowed(rig, Tumbling(60, grace=5)))
+    for window in Tumbling(30), Tumbling(30, grace=5):
         with pytest.raises(AsyncStreamsError, match=r"w.changelog holds .*size=60000.* new name"):
             rig.catch_up(windowed(rig, window))
     with pytest.raises(AsyncStreamsError, match="needs a session"):
