@@ -3,22 +3,30 @@
 import hashlib
 import json
 import os
+import platform
 import shutil
 import subprocess
+import sys
+import tempfile
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+from benchmarks.cache import CACHE, locked
 from benchmarks.errors import Failure
+from benchmarks.profiler import PY_SPY
+from benchmarks.workloads import OURS, RELEASE, RELEASE_COMMIT, UNCOMPILED
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 APPS = REPOSITORY / "benchmarks" / "apps"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "asyncstreams" / "benchmarks"
 
 JAVA = "kafka-streams"
 EVERYWHERE = ("aiohttp", "msgspec", "uvloop")
 REQUIREMENTS = {
-    "asyncstreams": ("--editable", str(REPOSITORY), "py-spy"),
+    PY_SPY: ("py-spy",),
+    RELEASE: (f"git+{REPOSITORY.as_uri()}@{RELEASE_COMMIT}",),
     "loops": ("aiokafka==0.15.*", "confluent-kafka"),
     "quix": ("quixstreams==3.28.*",),
     "faststream": ("faststream[kafka]==0.7.*",),
@@ -37,6 +45,11 @@ REPORTED = {
 class Environment:
     directory: Path
     versions: dict[str, str]
+    package: Path | None = None  # The directory that asyncstreams is imported from, if it is not installed there.
+
+    @property
+    def python(self) -> Path:
+        return self.directory / "bin" / "python"
 
 
 def find_python(given: str | None) -> str:
@@ -59,26 +72,86 @@ def find_python(given: str | None) -> str:
 
 
 def build(name: str, python: str) -> Environment:
-    """Builds the environment, unless the cache holds one made from the same recipe."""
-    directory = CACHE / name
-    stamp = directory / "built.json"
-    recipe = hashlib.sha256(_recipe(name, python).encode()).hexdigest()
-    if not stamp.exists() or json.loads(stamp.read_text())["recipe"] != recipe:
-        print(f"Building the {name} environment", flush=True)
-        shutil.rmtree(directory, ignore_errors=True)
-        versions = _build_java(directory) if name == JAVA else _build_python(directory, python, REQUIREMENTS[name])
-        stamp.write_text(json.dumps({"recipe": recipe, "versions": versions}))
-    return Environment(directory, json.loads(stamp.read_text())["versions"])
-
-
-def _recipe(name: str, python: str) -> str:
+    """Builds the environment, unless the cache holds one made from the same recipe. Checkouts share the cache."""
     if name == JAVA:
-        return "".join((APPS / "streams" / file).read_text() for file in ("pom.xml", "StreamsApp.java"))
-    recipe = [python, *EVERYWHERE, *REQUIREMENTS[name]]
-    if name == "asyncstreams":
-        project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-        recipe += [project["version"], *project["dependencies"], *project["scripts"].values()]
-    return " ".join(recipe)
+        recipe = "".join((APPS / "streams" / file).read_text() for file in ("pom.xml", "StreamsApp.java"))
+        return _cached(CACHE / name, recipe, _build_java)
+    if name in (OURS, UNCOMPILED):
+        return _build_checkout(name, python)
+    return _virtual_environment(name, python, REQUIREMENTS[name])
+
+
+def in_place() -> Environment:
+    """This interpreter and this checkout as they are, with whatever extension modules lie beside the source."""
+    compiled = any((REPOSITORY / OURS).rglob(f"*{EXTENSION_SUFFIXES[0]}"))
+    versions = {"python": platform.python_version(), OURS: _build_name(compiled)}
+    return Environment(Path(sys.prefix), versions, REPOSITORY)
+
+
+def copy_uncompiled(package: Path, destination: Path) -> None:
+    shutil.copytree(package, destination, ignore=shutil.ignore_patterns("*.so"))
+
+
+def _build_name(compiled: bool) -> str:
+    return "compiled" if compiled else "not compiled"
+
+
+def _cached(directory: Path, recipe: str, make: Callable[[Path], dict[str, str]]) -> Environment:
+    stamp = directory / "built.json"
+    digest = hashlib.sha256(recipe.encode()).hexdigest()
+    with locked(directory):
+        if not stamp.exists() or json.loads(stamp.read_text())["recipe"] != digest:
+            print(f"Building the {directory.name} environment", flush=True)
+            shutil.rmtree(directory, ignore_errors=True)
+            versions = make(directory)
+            stamp.write_text(json.dumps({"recipe": digest, "versions": versions}))
+        return Environment(directory, json.loads(stamp.read_text())["versions"])
+
+
+def _virtual_environment(name: str, python: str, requirements: tuple[str, ...]) -> Environment:
+    # The release is the same from any checkout.
+    recipe = " ".join([python, *EVERYWHERE, *requirements]).replace(REPOSITORY.as_uri(), "")
+    return _cached(CACHE / name, recipe, lambda directory: _build_python(directory, python, requirements))
+
+
+def _build_checkout(name: str, python: str) -> Environment:
+    """Installs this checkout as a user would, again whenever its source has changed.
+
+    Extension modules beside the source would not do: they may be stale, or made for another interpreter.
+    """
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    base = _virtual_environment("dependencies", python, tuple(project["dependencies"]))
+    files = _source_files()
+    digests = [f"{file} {hashlib.sha256((REPOSITORY / file).read_bytes()).hexdigest()}" for file in files]
+    recipe = " ".join([python, *digests])
+    home = CACHE / "checkouts" / hashlib.sha256(bytes(REPOSITORY)).hexdigest()[:12]
+    installed = _cached(home / OURS, recipe, lambda directory: _install(files, base.python, directory))
+
+    def strip(directory: Path) -> dict[str, str]:
+        copy_uncompiled(installed.directory, directory)
+        return {}
+
+    package = installed if name == OURS else _cached(home / UNCOMPILED, recipe, strip)
+    compiled = any(package.directory.rglob("*.so"))
+    versions = {**base.versions, OURS: f"{project['version']} ({_build_name(compiled)})"}
+    return Environment(base.directory, versions, package.directory)
+
+
+def _source_files() -> list[str]:
+    """What a build may read. The Markdown files are copied too, but a change to one is no cause to build again."""
+    listed = _run("git", "-C", REPOSITORY, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    unread = ("benchmarks/", "docs/", "tests/", ".")
+    files = [file for file in listed.split("\0") if not file.startswith(unread) and not file.endswith((".md", ".so"))]
+    return sorted(file for file in files if (REPOSITORY / file).is_file())
+
+
+def _install(files: list[str], python: Path, directory: Path) -> dict[str, str]:
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as copy:  # pip builds inside the tree that it is given.
+        for file in [*files, *(page.name for page in REPOSITORY.glob("*.md"))]:
+            Path(copy, file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / file, Path(copy, file))
+        _run(python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", directory, copy)
+    return {}
 
 
 def _build_python(directory: Path, python: str, requirements: tuple[str, ...]) -> dict[str, str]:
@@ -104,7 +177,8 @@ def _build_java(directory: Path) -> dict[str, str]:
 def _run(*command: str | Path) -> str:
     program = Path(command[0]).name
     try:
-        done = subprocess.run(command, capture_output=True, text=True)
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        done = subprocess.run(command, capture_output=True, text=True, env=variables)
     except FileNotFoundError:
         raise Failure(f"could not be built: {program} is not installed") from None
     if done.returncode:

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,14 @@ class Results:
         saved = json.loads(path.read_text()) if path and path.exists() else {}
         self.rows: dict[str, dict[str, Any]] = saved.get("rows", {})
         self._replaced: set[str] = set()
+        self._began = datetime.datetime.now()
 
     def add(self, name: str, conditions: dict[str, Any], outcome: dict[str, float] | str) -> None:
         """Saves a run's figures or its failure. The first for a row replaces what an earlier benchmark left there."""
         if name not in self._replaced:
             self._replaced.add(name)
-            self.rows[name] = {"date": datetime.date.today().isoformat(), **conditions, "runs": []}
+            began = {"date": self._began.date().isoformat(), "time": self._began.time().isoformat()}
+            self.rows[name] = {**began, **conditions, "runs": []}
         if isinstance(outcome, str):
             self.rows[name]["failure"] = outcome
         else:
@@ -58,6 +61,11 @@ class Results:
             partial = self._path.with_suffix(".partial")
             partial.write_text(json.dumps({"method": METHOD, "rows": self.rows}, indent=1, sort_keys=True) + "\n")
             partial.replace(self._path)
+
+    def measured_together(self, rows: Iterable[tuple[str, str]]) -> bool:
+        """Whether one benchmark gave them all. The machine's speed drifts, so other ratios say less."""
+        saved = [self.rows.get(f"{workload}/{contender}") for workload, contender in rows]
+        return len({(row["date"], row.get("time")) for row in saved if row}) <= 1
 
     def failure(self, workload: str, contender: str = OURS) -> str | None:
         return self.rows.get(f"{workload}/{contender}", {}).get("failure")

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from benchmarks.results import Results
-from benchmarks.targets import TARGETS, Target
+from benchmarks.targets import COMPARISONS, TARGETS, Target
 from benchmarks.workloads import CONTENDERS, FRAMEWORKS, HEADLINE, OURS, WORKLOADS
 
 PRODUCTS = (OURS, "floor", "confluent", *FRAMEWORKS)
@@ -35,14 +35,20 @@ def headline(results: Results) -> str:
     return _table(["", *(titles.get(name, name) for name in HEADLINE)], [row for row in rows if any(row[1:])], text=1)
 
 
-def targets(results: Results, only_measured: bool = False) -> str:
+def targets(results: Results) -> str:
+    return verdicts(TARGETS, results)
+
+
+def comparisons(results: Results) -> str:
+    return verdicts(COMPARISONS, results)
+
+
+def verdicts(judged: Iterable[Target], results: Results) -> str:
     rows = []
-    for target in TARGETS:
+    for target in judged:
         value = target.measure(results)
         measured = "" if value is None else f"{figure(value)} {target.unit}".strip()
-        verdict = target.verdict(results)
-        if not (only_measured and verdict == "not measured"):
-            rows.append([target.title, _bound(target), measured, verdict])
+        rows.append([target.title, _bound(target), measured, target.verdict(results)])
     return _table(["Measure", "Target", "Measured", "Verdict"], rows, text=4) if rows else ""
 
 

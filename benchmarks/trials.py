@@ -3,7 +3,7 @@
 import tempfile
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,13 +11,15 @@ from pathlib import Path
 import msgspec
 
 from benchmarks import workers
-from benchmarks.environments import CACHE, JAVA
+from benchmarks.cache import CACHE
+from benchmarks.environments import JAVA, Environment
+from benchmarks.feeds import Feed
 from benchmarks.profiler import profiling
 from benchmarks.rates import Span, cpu_per_record, measured_span, percentile
-from benchmarks.topics import Broker, Feed
+from benchmarks.topics import Broker
 from benchmarks.verify import Verifier
 from benchmarks.workers import Workers, now_ms
-from benchmarks.workloads import CONTENDERS, OURS, WORKLOADS
+from benchmarks.workloads import CONTENDERS, WORKLOADS, Case
 from tests.support.kafka import free_port
 
 TICK = 0.1
@@ -42,30 +44,32 @@ _decode_lines = msgspec.json.Decoder(Numbered).decode_lines
 
 
 @dataclass(frozen=True)
-class Case:
-    workload: str
-    contender: str
+class Setup:
+    """What a command chooses about a run."""
 
-    def __str__(self) -> str:
-        return f"{self.workload}/{self.contender}"
+    seconds: float
+    profiler: str | None = None
+    batch: int | None = None  # In place of the contender's own size.
 
 
 class Trial:
-    def __init__(self, case: Case, broker: Broker, feed: Feed, environment: Path, seconds: float, profile: bool):
-        self.case, self.broker, self.feed, self.environment, self.profile = case, broker, feed, environment, profile
+    def __init__(self, case: Case, broker: Broker, feed: Feed, environment: Environment, setup: Setup) -> None:
+        self.case, self.broker, self.feed, self.environment, self.setup = case, broker, feed, environment, setup
         self.workload, self.contender = WORKLOADS[case.workload], CONTENDERS[case.contender]
-        self.seconds = seconds * self.workload.stretch * self.contender.stretch
+        self.seconds = setup.seconds
         self.partitions = feed.shape.partitions
         self.group = broker.new_name()
         self.sink = f"{self.group}-out"
-        self.ours = self.contender.environment == OURS
-        self.metrics_port = free_port() if self.contender.scraped else None
+        self.other_sinks = [f"{self.sink}-{number}" for number in range(2, self.workload.sinks + 1)]
+        self.ours = self.contender.is_asyncstreams
+        self.metrics_port = free_port() if self.contender.scraped or self.workload.scraped else None
 
     def run(self) -> Figures:
         with ExitStack() as stack:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-")))
             stack.callback(self.broker.delete, self.group)
-            self.broker.create(self.sink, self.partitions)
+            for sink in (self.sink, *self.other_sinks):
+                self.broker.create(sink, self.partitions)
             service = self.workload.service
             url = stack.enter_context(workers.service(self.environment, *service)) if service else ""
             self.workers = Workers(self._command(), self._variables(url), directory, self.contender.workers)
@@ -189,9 +193,17 @@ class Trial:
         return self.broker.committed(self.group, self.feed.topic, self.partitions)
 
     def _verify(self) -> tuple[list[int], Figures]:
+        """Gives the first sink's times, and the faults of all the sinks. Each must hold every record."""
         owed = self.feed.below(self._committed())
+        appended, faults = self._verify_sink(self.sink, owed)
+        for sink in self.other_sinks:
+            more = self._verify_sink(sink, owed)[1]
+            faults = {name: faults[name] + more[name] for name in faults}
+        return appended, faults
+
+    def _verify_sink(self, sink: str, owed: Sequence[int]) -> tuple[list[int], Figures]:
         verifier, appended = Verifier(self.feed.sent), []
-        for keys, values, times in self._columns(self.sink):
+        for keys, values, times in self._columns(sink):
             verifier.see(zip(keys, [value.n for value in values], strict=True))
             appended += times
         return sorted(appended), asdict(verifier.faults(owed)) | {"verified": len(appended)}
@@ -210,9 +222,9 @@ class Trial:
     @contextmanager
     def _observed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.profile:
-                stacks = CACHE / "profiles" / f"{self.case.workload}-{self.case.contender}.txt"
-                stack.enter_context(profiling(self.environment, self.workers.processes[0].pid, stacks))
+            if self.setup.profiler:
+                output = CACHE / "profiles" / f"{self.case.workload}-{self.case.contender}.{self.setup.profiler}"
+                stack.enter_context(profiling(self.setup.profiler, self.workers.processes[0].pid, output))
             if self.metrics_port:
                 stack.enter_context(workers.scraping(self.metrics_port))
             yield
@@ -236,8 +248,8 @@ class Trial:
             "TRIAL": self.workload.trial,
             "WAITS": ",".join(map(str, self.workload.waits)),
             "CONCURRENCY": self.workload.concurrency,
-            "BATCH": self.contender.batch(self.case.workload),
+            "BATCH": self.setup.batch or self.contender.batch(self.case.workload),
             "OPTION": self.contender.option,
             "SERVICE": service,
         }
-        return {f"BENCH_{name}": str(value) for name, value in facts.items()}
+        return workers.variables(self.environment, facts)

@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-from benchmarks.environments import APPS, JAVA
+from benchmarks.environments import APPS, JAVA, Environment
 from benchmarks.errors import Failure
-from benchmarks.workloads import OURS, Contender
+from benchmarks.workloads import Contender
 from tests.support.kafka import free_port
 
 STOP_TIMEOUT = 40
@@ -25,21 +25,29 @@ def now_ms() -> float:
     return 1000 * time.time()
 
 
-def command(contender: Contender, environment: Path, flags: Sequence[str]) -> list[str]:
+def command(contender: Contender, environment: Environment, flags: Sequence[str]) -> list[str]:
     """`flags` are for asyncstreams. The other contenders read the same facts from variables."""
-    if contender.environment == OURS:
-        return [str(environment / "bin" / OURS), "run", f"{contender.app}:topology", *flags, *contender.flags]
+    python, home = str(environment.python), environment.directory
+    if contender.is_asyncstreams:
+        return [python, "-m", "asyncstreams", "run", f"{contender.app}:topology", *flags, *contender.flags]
     if contender.environment == JAVA:
         options = ["-Xmx1g", "-XX:+UseParallelGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
-        return ["java", *options, "-cp", f"{environment}{os.pathsep}{environment}/jars/*", contender.app]
+        return ["java", *options, "-cp", f"{home}{os.pathsep}{home}/jars/*", contender.app]
     arguments = ["-L", "uvloop", "worker", "--without-web"] if contender.environment == "faust" else []
-    return [str(environment / "bin" / "python"), str(APPS / f"{contender.app}.py"), *arguments]
+    return [python, str(APPS / f"{contender.app}.py"), *arguments]
+
+
+def variables(environment: Environment, facts: Mapping[str, object]) -> dict[str, str]:
+    """A contender's whole environment. Each fact becomes a BENCH_ variable."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ASYNCSTREAMS_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+    path = os.pathsep.join(str(place) for place in (APPS, environment.package) if place)
+    return {**inherited, **{f"BENCH_{name}": str(value) for name, value in facts.items()}, "PYTHONPATH": path}
 
 
 class Workers:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], directory: Path, count: int) -> None:
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("ASYNCSTREAMS_")}
-        self._variables = {**inherited, **variables, "PYTHONPATH": str(APPS)}
+        self._variables = variables
         self._command = command
         self._homes = [directory / f"worker-{number}" for number in range(count)]
         self._log = directory / "log"
@@ -97,10 +105,10 @@ class Workers:
 
 
 @contextmanager
-def service(environment: Path, seconds: float, capacity: int) -> Iterator[str]:
+def service(environment: Environment, seconds: float, capacity: int) -> Iterator[str]:
     """Runs the HTTP server that handlers call, and gives its URL."""
     port = free_port()
-    arguments = [environment / "bin" / "python", APPS / "service.py", port, seconds, capacity]
+    arguments = [environment.python, APPS / "service.py", port, seconds, capacity]
     with subprocess.Popen(list(map(str, arguments)), stdout=subprocess.PIPE) as server:
         try:
             if not server.stdout or not server.stdout.readline():

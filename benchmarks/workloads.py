@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 OURS = "asyncstreams"
+UNCOMPILED = "uncompiled"
+RELEASE = "release"
+RELEASE_COMMIT = "a37430b"
 DRAWS = 100  # Each record carries a random draw below this, which picks its wait. The first record's draw is DRAWS.
 APP_LIMIT = 5000
 
@@ -30,8 +33,12 @@ class Contender:
     option: str = ""
     workers: int = 1
     scraped: bool = False
-    stretch: float = 1  # Multiplies the length of a run.
+    least_seconds: float = 0
     batches: Mapping[str, int] = field(default_factory=dict)  # By workload, and "" for the rest.
+
+    @property
+    def is_asyncstreams(self) -> bool:
+        return self.environment in (OURS, UNCOMPILED, RELEASE)
 
     def batch(self, workload: str) -> int:
         return self.batches.get(workload, self.batches.get("", 0))
@@ -42,16 +49,22 @@ class Workload:
     job: str
     input: Input
     waits: tuple[float, ...]
-    close: tuple[str, ...] = ()  # The contenders whose ratios are near enough to need repeats.
-    others: tuple[str, ...] = ()
+    contenders: tuple[str, ...] = (OURS,)
     trial: Literal["timed", "drain", "live", "crash", "restore"] = "timed"
     concurrency: int = 1000
     service: tuple[float, int] | None = None  # Seconds per call, and the calls that it bears at once.
-    stretch: float = 1  # Multiplies the length of a run.
+    least_seconds: float = 0  # What it takes to reach its steady state and stay there for a while.
+    scraped: bool = False
+    sinks: int = 1
 
-    @property
-    def contenders(self) -> tuple[str, ...]:
-        return self.close + self.others
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    contender: str
+
+    def __str__(self) -> str:
+        return f"{self.workload}/{self.contender}"
 
 
 def waits(usual: float, rare: float | None = None, first: float | None = None) -> tuple[float, ...]:
@@ -67,6 +80,8 @@ _ours = Contender(OURS, OURS, "asyncstreams_app")
 
 CONTENDERS = {
     OURS: _ours,
+    UNCOMPILED: replace(_ours, label="asyncstreams, not compiled", environment=UNCOMPILED),
+    RELEASE: replace(_ours, label=f"asyncstreams at {RELEASE_COMMIT}", environment=RELEASE),
     "floor": Contender("Floor", "loops", "floor"),
     "confluent": Contender(
         "confluent-kafka, batched",
@@ -91,11 +106,10 @@ CONTENDERS = {
     "asyncstreams-threads": replace(_ours, label="200 threads", option="threads"),
     "asyncstreams-two": replace(_ours, label="two workers", workers=2),
     "asyncstreams-limited": replace(_ours, label="two workers, one limit", workers=2, option=str(APP_LIMIT)),
-    "asyncstreams-auto": replace(_ours, label='concurrency="auto"', option="auto", stretch=3),
+    "asyncstreams-auto": replace(_ours, label='concurrency="auto"', option="auto", least_seconds=24),
     **{f"asyncstreams-{n}": replace(_ours, label=f"concurrency={n}", option=str(n)) for n in (50, 100, 150)},
 }
 FIXED_CONCURRENCIES = ("asyncstreams-50", "asyncstreams-100", "asyncstreams-150")
-BATCHED = ("confluent", "quix-batched", "faststream", "faust", "flechtwerk")
 FRAMEWORKS = ("quix", "quix-batched", "faststream", "faust", "flechtwerk", "pyrallel", "kafka-streams")
 
 _main = Input(per_second=800_000)
@@ -105,53 +119,50 @@ _distinct = Input(per_second=120_000, keys=None)
 _none, _steady, _tail = waits(0), waits(0.01), waits(0.01, rare=1)
 _async_peers = ("faststream", "faust", "flechtwerk", "pyrallel")
 _eos = "asyncstreams-exactly-once"
+_builds = (OURS, UNCOMPILED, RELEASE)
+_million = Input(records=1_000_000, keys=None)
 
-# Workloads that share an input stand together, so that it is deleted early.
+# A benchmark that is short of time repeats the earlier workloads first.
 WORKLOADS = {
     "steady": Workload(
         "copy",
         _main,
         _steady,
-        close=(OURS, "floor", _eos, "asyncstreams-guarded", "asyncstreams-metrics", "confluent"),
-        others=FRAMEWORKS,
+        (*_builds, "confluent", _eos, "asyncstreams-guarded", "asyncstreams-metrics", "floor", *FRAMEWORKS),
     ),
-    "tail": Workload("copy", _main, _tail, (OURS, "floor", _eos), ("confluent", "quix-batched", *_async_peers)),
-    "flaky": Workload("flaky", _main, _steady, (OURS,), ("floor", "confluent")),
-    "noop": Workload("copy", _main, _none, (OURS, "floor"), ("confluent", *_async_peers, "asyncstreams-two")),
-    "plain": Workload("plain", _main, _none, (OURS, "quix"), ("confluent", "kafka-streams")),
-    "count": Workload("count", _main, _none, (OURS, "quix"), ("kafka-streams",)),
-    "window": Workload("window", _main, _none, (OURS, "quix"), ("kafka-streams",)),
-    "http": Workload("http", _main, _none, (), (OURS, "floor", "confluent", "quix-batched"), service=(0.01, 10_000)),
-    "limit": Workload("limited", _main, _steady, (), ("asyncstreams-limited",), stretch=1.5),
-    "overload": Workload("http", _main, _none, (), ("asyncstreams-auto", *FIXED_CONCURRENCIES), service=(0.04, 100)),
-    "timers": Workload("timers", _main, _none, (OURS,)),
+    "flaky": Workload("flaky", _main, _steady, (OURS, "floor", "confluent")),
+    "typical": Workload("typical", _main, _steady, (OURS, RELEASE), scraped=True, sinks=2),
+    "count": Workload("count", _main, _none, (*_builds, "kafka-streams", "quix")),
+    "plain": Workload("plain", _main, _none, (*_builds, "confluent", "kafka-streams", "quix")),
+    "noop": Workload("copy", _main, _none, (*_builds, "confluent", "floor", *_async_peers, "asyncstreams-two")),
+    "window": Workload("window", _main, _none, (OURS, "kafka-streams", "quix")),
+    "tail": Workload("copy", _main, _tail, (OURS, "confluent", "floor", _eos, "quix-batched", *_async_peers)),
+    "http": Workload("http", _main, _none, (OURS, "confluent", "floor", "quix-batched"), service=(0.01, 10_000)),
     "live": Workload(
-        "copy",
-        Input(records=1),
-        _tail,
-        (OURS, "floor"),
-        ("confluent", "quix-batched", "flechtwerk", "pyrallel"),
-        trial="live",
+        "copy", Input(records=1), _tail, (OURS, "floor", "confluent", "quix-batched", "flechtwerk", "pyrallel"), "live"
     ),
     "crash": Workload(
-        "copy", Input(records=60_000), waits(0.01, rare=1, first=8), (), (OURS, "floor", "confluent"), trial="crash"
+        "copy", Input(records=60_000), waits(0.01, rare=1, first=8), (OURS, "floor", "confluent"), "crash"
     ),
-    "blocking": Workload("plain", Input(25_000, partitions=1), _steady, (), (OURS, "asyncstreams-threads")),
-    "backlog-tenth": Workload("copy", Input(_main.per_second // 10), _tail, (), (OURS,)),
-    "keys-100k": Workload("copy", _wide, _steady, (), (OURS,)),
-    "count-100k": Workload("count", _wide, _none, (), (OURS,)),
-    "window-100k": Workload("window", _wide, _none, (), (OURS,)),
-    "timers-100k": Workload("timers", _wide, _none, (), (OURS,)),
-    "window-idle": Workload("window", _busy_few, _none, (OURS,), stretch=2),
-    "timers-idle": Workload("timers", _busy_few, _none, (OURS,), stretch=2),
-    "partitions-20": Workload("copy", Input(120_000, partitions=20), _steady, (), (OURS,)),
-    "partitions-200": Workload("copy", Input(120_000, partitions=200), _steady, (), (OURS,)),
-    "values-1000": Workload("copy", Input(120_000, value_bytes=1000), _steady, (), (OURS,)),
-    "calls-1k": Workload("copy", _distinct, spread_waits(0.03), (), (OURS,)),
-    "calls-10k": Workload("copy", _distinct, spread_waits(0.3), (), (OURS,), concurrency=10_000),
-    "calls-100k": Workload("copy", _distinct, spread_waits(3), (), (OURS,), concurrency=100_000, stretch=2),
-    "restore": Workload("keep", Input(records=1_000_000, keys=None), _none, (), (OURS, "quix"), trial="restore"),
-    "state-1m": Workload("count", Input(records=1_000_000, keys=None), _none, (), (OURS,), trial="drain"),
-    "state-10m": Workload("count", Input(records=10_000_000, keys=None), _none, (), (OURS,), trial="drain"),
+    "timers": Workload("timers", _main, _none),
+    "keys-100k": Workload("copy", _wide, _steady),
+    "count-100k": Workload("count", _wide, _none, least_seconds=8),
+    "window-100k": Workload("window", _wide, _none, least_seconds=8),
+    "timers-100k": Workload("timers", _wide, _none, least_seconds=8),
+    "calls-1k": Workload("copy", _distinct, spread_waits(0.03)),
+    "calls-10k": Workload("copy", _distinct, spread_waits(0.3), concurrency=10_000),
+    "calls-100k": Workload("copy", _distinct, spread_waits(3), concurrency=100_000, least_seconds=14),
+    "limit": Workload("limited", _main, _steady, ("asyncstreams-limited",), least_seconds=12),
+    "overload": Workload("http", _main, _none, ("asyncstreams-auto", *FIXED_CONCURRENCIES), service=(0.04, 100)),
+    "blocking": Workload("plain", Input(25_000, partitions=1), _steady, (OURS, "asyncstreams-threads")),
+    "backlog-tenth": Workload("copy", Input(_main.per_second // 10), _tail),
+    "window-idle": Workload("window", _busy_few, _none, least_seconds=16),
+    "timers-idle": Workload("timers", _busy_few, _none, least_seconds=16),
+    "partitions-20": Workload("copy", Input(120_000, partitions=20), _steady),
+    "partitions-200": Workload("copy", Input(120_000, partitions=200), _steady),
+    "values-1000": Workload("copy", Input(120_000, value_bytes=1000), _steady),
+    "restore": Workload("keep", _million, _none, (OURS, "quix"), "restore"),
+    "state-1m": Workload("count", _million, _none, trial="drain"),
+    "state-10m": Workload("count", Input(records=10_000_000, keys=None), _none, trial="drain"),
 }
-HEADLINE = ("noop", "plain", "steady", "tail", "flaky", "http", "count", "window", "live", "crash")
+HEADLINE = ("noop", "plain", "steady", "tail", "flaky", "http", "count", "window", "typical", "live", "crash")

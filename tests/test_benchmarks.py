@@ -2,13 +2,17 @@ import random
 
 import pytest
 
-from benchmarks import report
+from benchmarks import arguments, feeds, report
+from benchmarks.environments import copy_uncompiled
 from benchmarks.errors import Failure
 from benchmarks.rates import cpu_per_record, measured_span, percentile
 from benchmarks.results import Results, faults_in
-from benchmarks.targets import TARGETS, Target
+from benchmarks.schedule import Options, interleave
+from benchmarks.targets import COMPARISONS, TARGET_CASES, TARGETS, Target
+from benchmarks.topics import Broker
+from benchmarks.trials import Setup
 from benchmarks.verify import Faults, Verifier
-from benchmarks.workloads import CONTENDERS, WORKLOADS
+from benchmarks.workloads import CONTENDERS, WORKLOADS, Case, Input
 
 CONDITIONS = {"machine": "m", "kafka": "k", "versions": {}, "seconds": 6}
 
@@ -114,7 +118,7 @@ def test_verdicts(ours, verdict):
 
 
 def test_every_target_has_rows_that_the_benchmark_runs():
-    for target in TARGETS:
+    for target in TARGETS + COMPARISONS:
         for rows in (target.rows, target.base):
             if isinstance(rows, tuple):
                 assert all(name in CONTENDERS and name in WORKLOADS[load].contenders for load, name in rows), target
@@ -132,3 +136,65 @@ def test_the_report_replaces_its_blocks_and_shows_failures(tmp_path):
     assert text.count("Prose.") == len(report.BLOCKS)
     assert "61,200" in text and "exited with status 1" in text
     assert "61,200" in page.with_suffix(".svg").read_text(encoding="utf-8")
+
+
+def test_a_summed_base_needs_all_of_its_rows():
+    typical = next(target for target in TARGETS if target.summed)
+    results = Results(None)
+    results.add("typical/asyncstreams", CONDITIONS, {"cpu_us": 36})
+    results.add("steady/asyncstreams", CONDITIONS, {"cpu_us": 10})
+    assert typical.verdict(results) == "not measured"
+    results.add("count/asyncstreams", CONDITIONS, {"cpu_us": 20})
+    assert (typical.measure(results), typical.verdict(results)) == (1.2, "met")
+
+
+def test_a_verdict_says_when_its_rows_come_from_separate_benchmarks(tmp_path):
+    path = tmp_path / "results.json"
+    Results(path).add("steady/confluent", CONDITIONS, {"rate": 100})
+    later = Results(path)
+    later.add("steady/asyncstreams", CONDITIONS, {"rate": 110})
+    assert TARGETS[0].verdict(later) == "met, across separate benchmarks"
+    later.add("steady/confluent", CONDITIONS, {"rate": 100})
+    assert TARGETS[0].verdict(later) == "met"
+
+
+def test_rounds_take_the_workloads_in_turn_and_rotate_the_contenders():
+    cases = arguments.parse(["--workloads", "tail,flaky,crash", "--targets"]).cases
+    heats = interleave(cases, Options(Setup(4), repeats=2))
+    assert [[str(case) for case in heat] for heat in heats] == [
+        ["flaky/asyncstreams"],
+        ["tail/asyncstreams", "tail/confluent"],
+        ["crash/asyncstreams"],
+        ["flaky/asyncstreams"],
+        ["tail/confluent", "tail/asyncstreams"],
+    ]
+
+
+def test_the_targets_option_chooses_all_that_targets_need_and_no_more():
+    assert set(arguments.parse(["--targets"]).cases) == TARGET_CASES
+    assert Case("steady", "faust") in set(arguments.parse([]).cases) - TARGET_CASES
+
+
+def test_the_uncompiled_copy_has_no_extension_modules(tmp_path):
+    core = tmp_path / "built" / "asyncstreams" / "_core"
+    core.mkdir(parents=True)
+    for file in (core / "lanes.py", core / "lanes.cpython-312-x86_64-linux-gnu.so", core.parent.parent / "a__mypyc.so"):
+        file.touch()
+    copy_uncompiled(tmp_path / "built", tmp_path / "copy")
+    assert [file.name for file in (tmp_path / "copy").rglob("*.*")] == ["lanes.py"]
+
+
+@pytest.mark.kafka
+def test_a_kept_input_is_used_again_only_while_the_topic_matches(kafka, tmp_path, monkeypatch):
+    broker, shape = Broker(kafka), Input(keys=5, partitions=2)
+    monkeypatch.setattr(feeds, "CACHE", tmp_path)
+    monkeypatch.setattr(feeds, "KEPT_PREFIX", broker.prefix)
+    first, second, third = (feeds.KeptFeed(broker, shape) for _ in range(3))
+    assert first.fill(40)
+    assert not second.fill(30)
+    assert (second.records, second.sent) == (40, first.sent)
+    broker.producer.produce(first.topic, b"a stranger's record")
+    broker.producer.flush()
+    assert third.fill(30)
+    assert broker.length(third.topic, 2) == sum(third.sent) == 30
+    feeds.delete_kept(broker)

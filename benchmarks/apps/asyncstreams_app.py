@@ -36,13 +36,22 @@ def limited(jobs):
 def count(jobs):
     seen = asyncstreams.Store("seen", int)
 
-    def tally(record: Record[str, Job], ctx: Context[Done]) -> None:
+    def tally(record: Record[str, Job | Done], ctx: Context[Done]) -> None:
         state = ctx.state(seen)
         n = state.get(0)
         state.set(n + 1)
         ctx.emit(Done(n))
 
     return jobs.process(tally, stores=[seen])
+
+
+def typical(jobs):
+    """Every record passes the filter and takes both branches, so the work is that of `copy` and `count` together."""
+    never_reached = asyncstreams.Limit(10_000_000, per=1)
+    valid = jobs.filter(lambda each: each.n >= 0)
+    done = valid.map(job.wait, timeout=5, retry=asyncstreams.Retry(3), rate=never_reached)
+    done.sink(f"{job.SINK}-2", value=Done, headers={"source": "benchmark"})
+    return count(done)
 
 
 def keep(jobs):
@@ -63,7 +72,7 @@ def window(jobs):
 
 def timers(jobs):
     def postpone(record: Record[str, Job], ctx: Context[Done]) -> None:
-        ctx.schedule("silence", after=86400)
+        ctx.schedule("silence", after=365 * 86400)
         ctx.emit(Done(record.value.n))
 
     def on_silence(timer, ctx: Context[Done]) -> None:
@@ -72,7 +81,8 @@ def timers(jobs):
     return jobs.process(postpone, on_timer=on_silence, name="silence")
 
 
-JOBS = {steps.__name__: steps for steps in (copy, plain, flaky, http, limited, count, keep, window, timers)}
+JOBS = {steps.__name__: steps for steps in (copy, plain, flaky, http, limited, count, typical, keep, window, timers)}
 
-topology = Topology("benchmark")
+settings = {"dead_letter": f"{job.GROUP}-dead"} if job.JOB == "typical" else {}
+topology = Topology("benchmark", **settings)
 JOBS[job.JOB](topology.source(job.SOURCE, value=Job)).sink(job.SINK, value=Done)
