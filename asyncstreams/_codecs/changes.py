@@ -83,7 +83,8 @@ def _became(harm: Harm, before: Any, after: Any, path: str) -> Change:
 
 def _in_mapping(before: Mapping[Any, Any], after: Mapping[Any, Any], path: str) -> Iterator[Change]:
     if isinstance(before, Counter | defaultdict) and type(after) is dict:  # Equal, but a missing key now raises.
-        yield _became(Harm.CONVERTED, before, after, path)
+        advice = "Read it with get or setdefault, or make it a Counter and declare it as one."
+        yield _became(Harm.CONVERTED, before, after, path)._replace(advice=advice)
     for key, held in before.items():
         if key in after:
             yield from _changes(held, after[key], f"{path}[...]")
