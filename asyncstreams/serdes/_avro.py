@@ -2,7 +2,7 @@
 
 A record is always read with the schema that it was written with. With `schema=`, Avro's own rules then resolve it to
 that one. Without, the type is the reader: fields match by name, and its defaults fill the gaps. That spares a class
-from having the name and namespace of the writer's record.
+from having the name and namespace of the writer's record, except in a union.
 """
 
 import datetime
@@ -15,8 +15,10 @@ from typing import Any
 import msgspec
 
 from asyncstreams._api.errors import UsageError
-from asyncstreams._codecs import Decode, Encode, type_name
-from asyncstreams.serdes._avro_schemas import derive, inline, record_name
+from asyncstreams._codecs import Decode, Encode
+from asyncstreams.serdes._avro_branches import Branches
+from asyncstreams.serdes._avro_schemas import derive, inline, is_called, record_name
+from asyncstreams.serdes._avro_unions import UnionReader, no_class_error, rival_classes, with_names
 from asyncstreams.serdes._framing import (
     References,
     RegistrySerde,
@@ -60,7 +62,7 @@ class Avro(RegistrySerde):
         if self._given and namespace:
             raise UsageError("namespace= is for derived schemas. Put it in the schema that you give.")
         if self._given and not self._given.references:
-            _parse(Schema(self._kind, self._given.text))
+            _standing_alone(Schema(self._kind, self._given.text))
 
     def _check(self, annotation: Any) -> None:
         for member in record_classes(annotation) or [annotation]:
@@ -70,19 +72,23 @@ class Avro(RegistrySerde):
         definition = self._given or Definition(self._kind, json.dumps(derive(annotation, self._namespace)))
         return definition, record_name(json.loads(definition.text))
 
-    def _writer(self, schema: Schema, annotation: Any) -> Encode:
+    def _writer(self, schema: Schema, annotation: Any, declared: Any) -> Encode:
         import fastavro
         from fastavro.validation import ValidationError
 
-        parsed = _parse(schema)
+        whole = _standing_alone(schema)
+        parsed, named = _parse(whole)
         if _is_bytes(parsed):
             return _raw_bytes
-        text = json.dumps(inline(schema))
+        text = json.dumps(whole)
         native = (bytes, bytearray, *(kind for name, kind in _LOGICAL.items() if f'"logicalType": "{name}' in text))
         flatten = functools.partial(msgspec.to_builtins, builtin_types=native, enc_hook=flatten_nested)
+        branches = Branches(parsed, named, declared)
 
         def write(value: Any) -> bytes:
             plain, out = flatten(value), io.BytesIO()
+            if branches.is_needed:
+                plain = branches.name(value, plain)
             try:
                 # The writer alone would round a float into a long, and take anything for a boolean.
                 fastavro.validate(plain, parsed)
@@ -97,18 +103,25 @@ class Avro(RegistrySerde):
     def _reader(self, schema: Schema, annotation: Any) -> Decode:
         import fastavro
 
-        written = _parse(schema)
-        wanted = self._reader_schema()
+        written, wanted = _standing_alone(schema), self._reader_schema()
+        if wanted == written:
+            wanted = None
         members = record_classes(annotation)
         if len(members) > 1 and (name := record_name(wanted or written)):
             annotation = _member_named(name, members)
-        build: Convert = builder(annotation)
         if _is_bytes(written):
-            return build
+            return builder(annotation)
+        build: Convert
+        if rival_classes(annotation):
+            build = UnionReader(annotation, _parse(wanted or written)[1]).build
+            written, wanted = (written, with_names(wanted)) if wanted else (with_names(written), None)
+        else:
+            build = builder(annotation)
+        writers, readers = _parse(written)[0], wanted and _parse(wanted)[0]
 
         def read(payload: bytes) -> Any:
             try:
-                plain = fastavro.schemaless_reader(io.BytesIO(payload), written, wanted)
+                plain = fastavro.schemaless_reader(io.BytesIO(payload), writers, readers)
             except (EOFError, IndexError) as error:
                 raise ValueError("The Avro data is cut short, or does not follow the schema that it names.") from error
             return build(plain)
@@ -119,28 +132,39 @@ class Avro(RegistrySerde):
         if self._given is None:
             return None
         try:
-            return _parse(self._registry._catalog.resolve(self._given))
+            return _standing_alone(self._registry._catalog.resolve(self._given))
         except UsageError as error:
             raise stopping(str(error)) from error
 
 
-def _parse(schema: Schema) -> Any:
-    import fastavro
-
+def _standing_alone(schema: Schema) -> Any:
+    """The schema as valid data, with its references in it."""
     try:
-        return fastavro.parse_schema(inline(schema))
+        whole = inline(schema)
+        _parse(whole)
     except Exception as error:
         raise UsageError(
             f"The Avro schema is not valid ({type(error).__name__}: {error}). A type from another subject must be "
             "in references=."
         ) from error
+    return whole
+
+
+def _parse(schema: Any) -> tuple[Any, dict[str, Any]]:
+    """The schema as fastavro uses it, and its named types."""
+    import fastavro
+
+    named: dict[str, Any] = {}
+    return fastavro.parse_schema(schema, named), named
 
 
 def _member_named(name: str, members: tuple[type, ...]) -> type:
-    for member in members:
-        if member.__name__ == name.rpartition(".")[2]:
-            return member
-    raise ValueError(f"The record is a {name}, and no class of {' | '.join(map(type_name, members))} has that name.")
+    named = [member for member in members if is_called(member, name)]
+    if not named:
+        raise no_class_error(name, members)
+    if len(named) > 1:
+        raise stopping(f"Two classes of one union are called {name}, so Avro cannot tell them apart. Rename one.")
+    return named[0]
 
 
 def _is_bytes(parsed: Any) -> bool:

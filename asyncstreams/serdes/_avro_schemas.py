@@ -104,7 +104,7 @@ class _Derivation:
 
     def _name(self, cls: Any, suffix: str = "") -> tuple[str, bool]:
         """The full name for a class, and whether the schema has defined it already."""
-        name = self._prefix + re.sub(r"[^A-Za-z0-9]+", "_", type_name(cls).replace("[", "_").rstrip("]")) + suffix
+        name = self._prefix + _derived_name(cls) + suffix
         known = name in self._defined
         if self._defined.setdefault(name, cls) != cls:
             raise UsageError(f"two classes in it are called {name}. Rename one, or give schema=.")
@@ -188,6 +188,15 @@ def _type_of_constants(values: Any, where: str) -> str:
 
 def _underivable(where: str) -> UsageError:
     return UsageError(f'no Avro schema can be derived for {where}. Give Avro a schema=, or use="latest".')
+
+
+def _derived_name(cls: Any) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", type_name(cls).replace("[", "_").rstrip("]"))
+
+
+def is_called(cls: type, full_name: str) -> bool:
+    """Whether a record has the name of the class, in whatever namespace."""
+    return full_name.rpartition(".")[2] in (cls.__name__, _derived_name(cls))
 
 
 def record_name(schema: Any, namespace: str = "") -> str | None:

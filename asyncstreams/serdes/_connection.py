@@ -8,11 +8,11 @@ client exists only while a request is under way. Requests are rare: one for each
 """
 
 import asyncio
-import contextlib
 import logging
 import random
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -49,14 +49,18 @@ class Connection:
         self._secrets = secrets
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
 
-    async def call(self, purpose: str, request: Callable[[Any], Awaitable[T]]) -> T:
-        """Run `request(client)` until the registry answers it. `purpose` completes "cannot ..."."""
+    async def call(self, purpose: str, request: Callable[[Any], Awaitable[T]], *, writes: bool = False) -> T:
+        """Run `request(client)` until the registry answers it. `purpose` completes "cannot ...".
+
+        One that `writes` gets a new client for each attempt. A client that has fetched a schema with a subject takes it
+        to be registered there, which it need not be, and in confluent-kafka 2.12 garbles what it answers from memory.
+        """
         delay = _FIRST_DELAY
         async with self._session() as session:
             while True:
                 try:
-                    async with session.turns:
-                        answer = await request(session.client)
+                    async with session.turns, self._own_client() if writes else nullcontext(session.client) as client:
+                        answer = await request(client)
                 except AsyncStreamsError:
                     raise
                 except Exception as error:
@@ -72,7 +76,7 @@ class Connection:
                 await asyncio.sleep(delay * random.uniform(0.8, 1.2))
                 delay = min(delay * 2, _MAX_DELAY)
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def _session(self) -> AsyncIterator[_Session]:
         loop = asyncio.get_running_loop()
         if loop not in self._sessions:
@@ -85,7 +89,15 @@ class Connection:
             session.users -= 1
             if not session.users:
                 del self._sessions[loop]
-                await _uninterrupted(session.client.aclose())
+                await _close(session.client)
+
+    @asynccontextmanager
+    async def _own_client(self) -> AsyncIterator[Any]:
+        client = self._client()
+        try:
+            yield client
+        finally:
+            await _close(client)
 
     def _client(self) -> Any:
         from confluent_kafka.schema_registry import AsyncSchemaRegistryClient
@@ -123,8 +135,9 @@ class Connection:
         return text if len(text) <= 1000 else text[:1000] + "..."
 
 
-async def _uninterrupted(closing: Awaitable[None]) -> None:
-    task = asyncio.ensure_future(closing)
+async def _close(client: Any) -> None:
+    """Ends as `async with` would, but even if cancelled. The client has no `aclose` before confluent-kafka 2.16."""
+    task = asyncio.ensure_future(client.__aexit__(None, None, None))
     try:
         await asyncio.shield(task)
     except asyncio.CancelledError:

@@ -7,21 +7,25 @@ Whatever keeps a writer from being compiled would fail every record alike. It is
 stops the app, because an ordinary exception would drain the topic into dead letters.
 """
 
+import functools
 import json
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Literal, NoReturn, Union, get_args, get_origin
 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._codecs import Decode, Encode, Pending, take_apart, type_name
 from asyncstreams._config.extras import require
-from asyncstreams.serdes._registry import Definition, Reference, Schema, SchemaRegistry, Use
+from asyncstreams.serdes._registry import Definition, Reference, Schema, SchemaId, SchemaRegistry, Use
 from asyncstreams.serdes._serde import Serde
 
 Subject = Literal["topic", "record", "topic-record"] | Callable[[str, str | None, bool], str]
 References = Mapping[str, str | tuple[str, int]]
 SchemaText = str | Mapping[str, Any] | list[Any]
+
+_MAX_ID = 2**31 - 1
 
 
 class RegistrySerde(ABC):
@@ -67,7 +71,8 @@ class RegistrySerde(ABC):
         """The schema to write the type with, and its record name."""
 
     @abstractmethod
-    def _writer(self, schema: Schema, annotation: Any) -> Encode: ...
+    def _writer(self, schema: Schema, annotation: Any, declared: Any) -> Encode:
+        """`annotation` is the member of the `declared` type that is to be written."""
 
     @abstractmethod
     def _reader(self, schema: Schema, annotation: Any) -> Decode: ...
@@ -80,6 +85,7 @@ class _Framed:
         self._annotation = annotation
         self._topic = topic
         self._is_key = is_key
+        self._by_topic = f"{topic}-{'key' if is_key else 'value'}"
         self._readers: dict[bytes, Decode] = {}
         self._writers: dict[type, tuple[bytes, Encode]] = {}
         self._definitions: dict[type, tuple[str, Definition]] = {}
@@ -104,10 +110,25 @@ class _Framed:
                 f"so no Schema Registry serializer wrote it. Is {type(self._serde).__name__} the topic's format?"
             )
         schema_id = int.from_bytes(header[1:])
-        schema = self._catalog.by_id(schema_id, self._serde._kind)
+        if schema_id > _MAX_ID:  # A registry would not say that it is unknown, but that the URL is wrong.
+            raise ValueError(f"The record's schema id, {schema_id}, is too large for any registry to have given it.")
+        schema = self._catalog.by_id(SchemaId(schema_id, self._by_topic, self._serde._kind), self._subject_to_read)
         if schema.kind != self._serde._kind:
             raise ValueError(f"The record's schema, {schema_id}, is {schema.kind} and not {self._serde._kind}.")
         return self._serde._reader(schema, self._annotation)
+
+    @functools.cached_property
+    def _subject_to_read(self) -> str | None:
+        """The subject that this place would write. The registry needs it only to find the context of an id."""
+        strategy = self._serde._subject
+        if strategy == "topic":
+            return self._by_topic
+        # An app that only reads need not be able to name its records.
+        with suppress(Exception):
+            return self._place(next(iter(record_classes(self._annotation)), self._annotation))[0]
+        with suppress(Exception):
+            return strategy(self._topic, None, self._is_key) if callable(strategy) else None
+        return None
 
     def _compile_writer(self, kind: type) -> tuple[bytes, Encode]:
         member = self._member_for(kind)
@@ -118,7 +139,8 @@ class _Framed:
             schema_id, schema = self._catalog.for_writing(subject, definition, self._serde._use)
             if schema.kind != definition.kind:
                 raise UsageError(f"the schema of subject {subject!r} is {schema.kind} and not {definition.kind}.")
-            return b"\0" + schema_id.to_bytes(4), self._serde._writer(schema, member)
+            self._catalog.remember(SchemaId(schema_id, self._by_topic, schema.kind), schema)
+            return b"\0" + schema_id.to_bytes(4), self._serde._writer(schema, member, self._annotation)
         except Exception as error:
             raise stopping(f"Cannot write {type_name(member)} to {self._topic!r}: {error}") from error
 
@@ -133,9 +155,8 @@ class _Framed:
 
     def _place(self, member: Any) -> tuple[str, Definition]:
         strategy = self._serde._subject
-        by_topic = f"{self._topic}-{'key' if self._is_key else 'value'}"
         if self._serde._use == "latest" and strategy == "topic":
-            return by_topic, Definition(self._serde._kind, "")
+            return self._by_topic, Definition(self._serde._kind, "")
         try:
             definition, record = self._serde._define(member)
         except UsageError:
@@ -145,7 +166,7 @@ class _Framed:
         if callable(strategy):
             return strategy(self._topic, record, self._is_key), definition
         if strategy == "topic":
-            return by_topic, definition
+            return self._by_topic, definition
         if record is None:
             raise UsageError(f'subject="{strategy}" needs a record name (in JSON Schema, a title), and it has none.')
         return record if strategy == "record" else f"{self._topic}-{record}", definition

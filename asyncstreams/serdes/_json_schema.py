@@ -44,7 +44,7 @@ class JsonSchema(RegistrySerde):
         schema = json.loads(definition.text)
         return definition, schema.get("title") if isinstance(schema, dict) else None
 
-    def _writer(self, schema: Schema, annotation: Any) -> Encode:
+    def _writer(self, schema: Schema, annotation: Any, declared: Any) -> Encode:
         encode = json_pair(annotation)[1]
         if not self._validate:
             return encode

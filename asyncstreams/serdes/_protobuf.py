@@ -29,7 +29,7 @@ class Protobuf(RegistrySerde):
     def _define(self, annotation: Any) -> tuple[Definition, str | None]:
         return _definition(annotation.DESCRIPTOR.file), annotation.DESCRIPTOR.full_name
 
-    def _writer(self, schema: Schema, annotation: Any) -> Encode:
+    def _writer(self, schema: Schema, annotation: Any, declared: Any) -> Encode:
         for path, name in _messages(schema).items():
             if _is_called(annotation, name):
                 prefix = b"\0" if path == (0,) else b"".join(map(_varint, (len(path), *path)))

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import re
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -51,6 +52,15 @@ class Schema:
     referenced: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class SchemaId:
+    """Each of a registry's contexts counts from 1, so a number names a schema only in its `place`, as `orders-key`."""
+
+    number: int
+    place: str
+    kind: str  # The format that is expected, and so the form in which the schema is asked for.
+
+
 class SchemaRegistry:
     """The address of a Confluent-compatible Schema Registry. It connects on a cache miss, and needs no closing.
 
@@ -86,7 +96,7 @@ class SchemaRegistry:
         }
         secrets = [login and base64.b64encode(login.encode()).decode(), password, ssl_password]
         config = {name: value for name, value in config.items() if value is not None}
-        self._catalog = InternalTopics(Connection(url, config, [secret for secret in secrets if secret]))
+        self._catalog = Catalog(Connection(url, config, [secret for secret in secrets if secret]))
 
     def __repr__(self) -> str:
         return f"SchemaRegistry({self._catalog.url!r})"
@@ -117,7 +127,7 @@ def _split_credentials(urls: str, username: str | None, password: str | None) ->
     return ",".join(clean), username, password
 
 
-class InternalTopics:
+class Catalog:
     """Each question is answered from memory, or raises `Pending` and is answered the next time that it is asked."""
 
     def __init__(self, connection: Connection) -> None:
@@ -125,27 +135,33 @@ class InternalTopics:
         self._connection = connection
         self._flights = Flights()
         self._answers: dict[Hashable, Any] = {}
-        self._unknown: dict[int, tuple[asyncio.AbstractEventLoop, float]] = {}
+        self._unknown: dict[SchemaId, tuple[asyncio.AbstractEventLoop, float]] = {}
 
-    def by_id(self, schema_id: int, kind: str) -> Schema:
+    def by_id(self, schema_id: SchemaId, subject: str | None) -> Schema:
         if schema_id in self._answers:
             schema: Schema = self._answers[schema_id]
             return schema
         if self._is_unknown(schema_id):
-            raise ValueError(f"The schema registry at {self.url} has no schema with the record's id, {schema_id}.")
+            raise ValueError(
+                f"The schema registry at {self.url} has no schema with the record's id, {schema_id.number}."
+            )
 
         async def request(client: Any) -> None:
             try:
-                found = await client.get_schema(schema_id, fmt=_text_format(kind))
+                found = await client.get_schema(schema_id.number, subject, fmt=_text_format(schema_id.kind))
             except Exception as error:
                 # Only this code speaks of the id. A bare 404 is more likely a wrong URL.
                 if getattr(error, "error_code", None) != _SCHEMA_NOT_FOUND:
                     raise
                 self._note_unknown(schema_id)
             else:
-                self._answers[schema_id] = await _with_references(client, found)
+                self._answers[schema_id] = await _with_references(client, found, subject)
 
-        raise self._pending(schema_id, f"fetch schema {schema_id}", request)
+        raise self._pending(schema_id, f"fetch schema {schema_id.number}", request)
+
+    def remember(self, schema_id: SchemaId, schema: Schema) -> None:
+        """What this process writes, it can read with no wait."""
+        self._answers.setdefault(schema_id, schema)
 
     def for_writing(self, subject: str, definition: Definition, use: Use) -> tuple[int, Schema]:
         """The id and schema that records under `subject` are written with."""
@@ -164,12 +180,10 @@ class InternalTopics:
                     f"The schema of subject {subject!r} has rules, such as field encryption, which asyncstreams "
                     "does not run. Writing without them could expose data, so use a subject that has none."
                 )
-            schema = await _with_references(client, found.schema)
-            self._answers[key] = found.schema_id, schema
-            self._answers.setdefault(found.schema_id, schema)
+            self._answers[key] = found.schema_id, await _with_references(client, found.schema, subject)
 
         verb = {"register": "register the", "lookup": "look up the", "latest": "fetch the latest"}[use]
-        raise self._pending(key, f"{verb} schema of subject {subject!r}", request)
+        raise self._pending(key, f"{verb} schema of subject {subject!r}", request, writes=True)
 
     def resolve(self, definition: Definition) -> Schema:
         """One of the app's own schemas, with its references."""
@@ -185,20 +199,22 @@ class InternalTopics:
         subjects = ", ".join(repr(reference.subject) for reference in definition.references)
         raise self._pending(definition, f"fetch the referenced subjects {subjects}", request)
 
-    def _pending(self, key: Hashable, purpose: str, request: Callable[[Any], Awaitable[None]]) -> Pending:
+    def _pending(
+        self, key: Hashable, purpose: str, request: Callable[[Any], Awaitable[None]], *, writes: bool = False
+    ) -> Pending:
         async def wait() -> None:
-            if key not in self._answers and not (isinstance(key, int) and self._is_unknown(key)):
-                await self._flights.join(key, lambda: self._connection.call(purpose, request))
+            if key not in self._answers and not (isinstance(key, SchemaId) and self._is_unknown(key)):
+                await self._flights.join(key, lambda: self._connection.call(purpose, request, writes=writes))
 
         return Pending(wait)
 
-    def _is_unknown(self, schema_id: int) -> bool:
+    def _is_unknown(self, schema_id: SchemaId) -> bool:
         if schema_id not in self._unknown:
             return False
         loop, until = self._unknown[schema_id]
         return not loop.is_closed() and loop.time() < until
 
-    def _note_unknown(self, schema_id: int) -> None:
+    def _note_unknown(self, schema_id: SchemaId) -> None:
         self._unknown.pop(schema_id, None)
         while self._unknown and not self._is_unknown(oldest := next(iter(self._unknown))):
             del self._unknown[oldest]
@@ -241,14 +257,21 @@ async def _pinned(client: Any, definition: Definition, use: Use) -> Any:
     return Schema(definition.text, definition.kind, references)
 
 
-async def _with_references(client: Any, schema: Any) -> Schema:
+async def _with_references(client: Any, schema: Any, subject: str | None = None) -> Schema:
     kind = schema.schema_type or "AVRO"
     referenced: dict[str, str] = {}
     # A Protobuf message is read by its generated class, which has its imports already.
-    queue = [] if kind == "PROTOBUF" else list(schema.references or ())
-    for reference in queue:
+    queue = [] if kind == "PROTOBUF" else [(each, subject) for each in schema.references or ()]
+    for reference, parent in queue:
         if reference.name not in referenced:
-            found = await client.get_version(reference.subject, reference.version, deleted=True)
+            target = _in_context_of(parent, reference.subject)
+            found = await client.get_version(target, reference.version, deleted=True)
             referenced[reference.name] = found.schema.schema_str
-            queue.extend(found.schema.references or ())
+            queue.extend((each, target) for each in found.schema.references or ())
     return Schema(kind, schema.schema_str, referenced)
+
+
+def _in_context_of(parent: str | None, subject: str) -> str:
+    """A context is a prefix like `:.eu:`. A reference that has none is in that of the schema which makes it."""
+    context = re.match(r":\.[^:]*:", parent or "")
+    return context[0] + subject if context and not subject.startswith(":.") else subject

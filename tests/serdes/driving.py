@@ -3,13 +3,15 @@
 import asyncio
 from typing import Annotated
 
+from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from asyncstreams._codecs import Pending, codec_for
 
 ORDERS = SerializationContext("orders", MessageField.VALUE)
-# Confluent's default asks the registry for the topic's associations first.
-BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
+# Confluent's default asks the registry for the topic's associations first, in the releases that have this option.
+_HAS_ASSOCIATIONS = hasattr(SchemaRegistryClient, "get_associations_by_resource_name")
+BY_TOPIC = {"subject.name.strategy.type": "TOPIC"} if _HAS_ASSOCIATIONS else {}
 
 
 async def settle(function, argument):

@@ -122,6 +122,8 @@ async def test_bytes_go_both_ways(registry, confluent, value):
 
 @pytest.mark.parametrize(("kind", "schema", "value"), [(str, "string", "a"), (int, "long", 5), (bytes, "bytes", b"ab")])
 async def test_primitives_go_both_ways(registry, confluent, kind, schema, value):
+    if kind is bytes:
+        pytest.importorskip("confluent_kafka", "2.13")  # Before that it put a length first, unlike Java's serializer.
     data = theirs(confluent, schema, value)
     assert await read(kind, Avro(registry), data) == value
     assert (await write(kind, Avro(registry), value))[5:] == data[5:]

@@ -46,7 +46,7 @@ async def test_an_outage_dead_letters_nothing_and_keeps_order(server, registry):
 
 async def test_a_bad_record_is_dead_lettered_and_the_rest_go_on(server, registry):
     known = server.add("orders-value", record("Order", amount="long"))
-    bad = [b"not avro", framed(99, 1), framed(known, 1)[:5]]
+    bad = [b"not avro", framed(99, 1), framed(2**31, 1), framed(known, 1)[:5]]
     seen = []
     async with Harness(collecting(registry, seen), clock="real") as harness:
         for data in [*bad, framed(known, 7)]:

@@ -15,6 +15,7 @@ async def test_bytes_go_both_ways(server, registry, confluent, message):
     ours = await write(kind, Protobuf(registry), message)
     assert list(server.subjects) == ["shop/money.proto", "orders-value"]
     assert ProtobufDeserializer(kind, BY_TOPIC, confluent)(ours, ORDERS) == message
+    confluent.clear_caches()  # In confluent-kafka 2.12, registering a schema that it has just read garbles the answer.
     theirs = ProtobufSerializer(kind, confluent, BY_TOPIC)(message, ORDERS)
     assert theirs == ours
     assert await read(kind, Protobuf(SchemaRegistry(server.url)), theirs) == message

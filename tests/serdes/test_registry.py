@@ -5,7 +5,7 @@ import logging
 import ssl
 import traceback
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
 import pytest
 from cryptography import x509
@@ -14,8 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._codecs import Pending, codec_for
-from asyncstreams.serdes import Avro, SchemaRegistry, _registry
-from tests.serdes.driving import read, settle, until, write
+from asyncstreams.serdes import Avro, Protobuf, SchemaRegistry, _registry
+from tests.serdes.driving import read, record, settle, until, write
+from tests.serdes.messages import Line
 from tests.support.registry import Registry
 
 # The string "a", under schema 1.
@@ -30,7 +31,7 @@ async def test_thousands_of_records_share_one_fetch(server, registry):
     server.add("s", '"string"')
     codec = codec_for(Annotated[str, Avro(registry)], "orders")
     assert await asyncio.gather(*(settle(codec.decode, DATA) for _ in range(2000))) == ["a"] * 2000
-    assert codec_for(Annotated[str, Avro(registry)], "other").decode(DATA) == "a"
+    assert codec_for(Annotated[str, Avro(registry)], "orders").decode(DATA) == "a"
     assert server.requests == ["GET /schemas/ids/1"]
     await until(lambda: not server.connections)
 
@@ -105,6 +106,10 @@ def test_one_registry_serves_several_loops_in_turn(server, registry):
         (b"", "magic byte"),
         (b'{"a": 1}', "magic byte"),
         (b"\0\0\0\0\x09\2a", "no schema with the record's id, 9"),
+        (b"\0\0\0\0\0\2a", "no schema with the record's id, 0"),
+        (b"\0\x7f\xff\xff\xff\2a", "no schema with the record's id, 2147483647"),
+        (b"\0\x80\0\0\0\2a", "2147483648, is too large"),
+        (b"\0\xff\xff\xff\xff\2a", "4294967295, is too large"),
         (b"\0\0\0\0\2{}", "is JSON and not AVRO"),
         (b"\0\0\0\0\1\x08a", "cut short"),
     ],
@@ -118,6 +123,46 @@ async def test_a_bad_record_is_an_ordinary_error_of_the_codec(server, registry, 
             await settle(codec.decode, data)
         assert not isinstance(caught.value, AsyncStreamsError)
     assert len(server.requests) <= 1
+
+
+async def test_an_id_means_the_schema_in_the_context_of_its_topics_subject(server, registry):
+    assert server.add("prices-value", '"long"') == server.add(":.eu:names-value", '"string"') == 1
+    assert await settle(codec_for(Annotated[Any, Avro(registry)], "prices").decode, DATA) == 1
+    assert await settle(codec_for(Annotated[Any, Avro(registry)], "names").decode, DATA) == "a"
+    assert await settle(codec_for(Annotated[Any, Avro(registry)], "a-copy-of-prices").decode, DATA) == 1
+
+
+async def test_a_subject_function_names_the_context_of_ids_and_their_references(server, registry):
+    for context, kind in (("", "long"), (":.eu:", "string")):
+        server.add(f"{context}name", record("Name", text=kind))
+        reference = {"name": "shop.Name", "subject": "name", "version": 1}
+        assert server.add(f"{context}people", record("Person", called="Name"), references=[reference]) == 2
+    data = b"\0\0\0\0\2\2a"
+    assert await read(Any, Avro(registry, subject=lambda *_: ":.eu:people"), data) == {"called": {"text": "a"}}
+
+
+async def test_a_reader_needs_no_subject_that_it_could_write(server, registry):
+    server.add("s", '"string"')
+    for subject in ("record", lambda topic, name, is_key: name.lower()):
+        assert await read(Any, Avro(SchemaRegistry(server.url), subject=subject), DATA) == "a"
+
+
+async def test_a_schema_that_was_read_under_a_subject_is_still_registered_there(server, registry):
+    server.add("s", '"string"')
+    in_progress = registry._catalog._connection._session()  # As if another request kept the client alive.
+    async with in_progress:
+        assert await reading(registry) == "a"
+        assert await write(str, Avro(registry), "a") == DATA
+    assert server.subjects["orders-value"] == [1]
+
+
+async def test_a_stray_record_of_another_format_does_not_spoil_its_schema_for_others(server, registry):
+    data = await write(Line, Protobuf(SchemaRegistry(server.url)), Line(sku="s"))
+    with pytest.raises(ValueError, match="is PROTOBUF and not AVRO"):
+        await read(Any, Avro(registry), data)
+    asked = len(server.requests)
+    assert await read(Line, Protobuf(registry), data) == Line(sku="s")
+    assert len(server.requests) > asked  # This time as a descriptor.
 
 
 async def test_an_unknown_id_is_asked_for_again_later(server, registry, monkeypatch):

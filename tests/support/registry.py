@@ -2,11 +2,12 @@
 
 import base64
 import json
+import re
 import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 
 class Refusal(Exception):
@@ -18,6 +19,9 @@ class Registry:
 
     Set `outage` to an HTTP status, "drop" or "hang", and back to None. With `listening=False`, connections are
     refused until `listen()`. Subjects in `frozen` find every new schema incompatible.
+
+    `tests/serdes/test_registry_contract.py` holds it to a real registry. That one has no contexts, so a subject like
+    `:.eu:orders-value` follows the source of Confluent's.
     """
 
     def __init__(self, *, login=None, tls=None, listening=True):
@@ -26,6 +30,7 @@ class Registry:
         self.frozen = set()
         self.schemas = []
         self.subjects = {}
+        self._contexts = {"": self.schemas}
         self.requests = []
         self.connections = set()
         self._lock = threading.Lock()
@@ -59,12 +64,12 @@ class Registry:
         text = schema if isinstance(schema, str) else json.dumps(schema)
         entry = {"schema": text, "schemaType": kind, "references": list(references), **extra}
         with self._lock:
-            schema_id = self._id_of(entry)
+            schemas, schema_id = self._schemas_of(subject), self._id_of(entry, subject)
             if schema_id not in self.subjects.get(subject, ()) and subject in self.frozen:
                 raise Refusal(409, 409, "Schema being registered is incompatible with an earlier schema")
             if schema_id is None:
-                self.schemas.append(entry)
-                schema_id = len(self.schemas)
+                schemas.append(entry)
+                schema_id = len(schemas)
             if schema_id not in self.subjects.setdefault(subject, []):
                 self.subjects[subject].append(schema_id)
         return schema_id
@@ -72,21 +77,19 @@ class Registry:
     def latest(self, subject):
         return json.loads(self._version(subject, "latest")["schema"])
 
-    def answer(self, method, path, body):
+    def answer(self, method, path, query, body):
         match method, [unquote(part) for part in path.strip("/").split("/")]:
-            case "GET", ["schemas", "ids", number]:
-                if not 0 < int(number) <= len(self.schemas):
-                    raise Refusal(404, 40403, "Schema not found")
-                return _as_served(self.schemas[int(number) - 1])
+            case "GET", ["schemas", "ids", number] if int(number) < 2**31:
+                return self._by_id(int(number), query.get("subject", ""))
             case "GET", ["subjects", subject, "versions", version]:
                 return self._version(subject, version)
             case "POST", ["subjects", subject, "versions"]:
                 return {"id": self.add(subject, body["schema"], body["schemaType"], body.get("references", ()))}
             case "POST", ["subjects", subject]:
                 ids = self._ids(subject)
-                if self._id_of(body) not in ids:
+                if self._id_of(body, subject) not in ids:
                     raise Refusal(404, 40403, "Schema not found")
-                return self._version(subject, ids.index(self._id_of(body)) + 1)
+                return self._version(subject, ids.index(self._id_of(body, subject)) + 1)
         raise Refusal(404, 404, "HTTP 404 Not Found")
 
     def _ids(self, subject):
@@ -94,8 +97,20 @@ class Registry:
             raise Refusal(404, 40401, f"Subject '{subject}' not found.")
         return self.subjects[subject]
 
-    def _id_of(self, entry):
-        known = [_identity(schema) for schema in self.schemas]
+    def _schemas_of(self, subject):
+        """Each context has ids of its own."""
+        return self._contexts.setdefault(re.match(r"(:\.[^:]*:)?", subject)[0], [])
+
+    def _by_id(self, number, subject):
+        """Looks under the subject in each context, and then anywhere in the subject's own."""
+        names = [context + subject for context in list(self._contexts)]
+        schemas = self._schemas_of(next((name for name in names if number in self.subjects.get(name, ())), subject))
+        if not 0 < number <= len(schemas):
+            raise Refusal(404, 40403, "Schema not found")
+        return _as_served(schemas[number - 1])
+
+    def _id_of(self, entry, subject):
+        known = [_identity(schema) for schema in self._schemas_of(subject)]
         return known.index(_identity(entry)) + 1 if _identity(entry) in known else None
 
     def _version(self, subject, version):
@@ -104,7 +119,7 @@ class Registry:
         if not 0 < number <= len(ids):
             raise Refusal(404, 40402, "Version not found.")
         place = {"subject": subject, "version": number, "id": ids[number - 1]}
-        return place | _as_served(self.schemas[ids[number - 1] - 1])
+        return place | _as_served(self._schemas_of(subject)[ids[number - 1] - 1])
 
 
 def _identity(entry):
@@ -163,7 +178,8 @@ class _Handler(BaseHTTPRequestHandler):
             if outage:
                 raise Refusal(outage, outage * 100 + 1, "Try again later")
             self._authenticate(registry.login)
-            self._reply(200, registry.answer(self.command, path, json.loads(body or "{}")))
+            query = dict(parse_qsl(urlsplit(self.path).query))
+            self._reply(200, registry.answer(self.command, path, query, json.loads(body or "{}")))
         except Refusal as refusal:
             status, code, message = refusal.args
             self._reply(status, {"error_code": code, "message": message})
