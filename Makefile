@@ -2,10 +2,11 @@
 PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
+LOWEST := .venv-lowest
 # The tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos simulate kafka-streams kafka-3.9
+.PHONY: demo test lint bench chaos simulate kafka-streams kafka-3.9 registry lowest
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/asyncstreams run docs/examples/demo.py:topology --input docs/examples/tickets.jsonl --key customer
@@ -35,10 +36,23 @@ kafka-streams: $(DEV)/.installed
 kafka-3.9: $(DEV)/.installed
 	KAFKA_VERSION=3.9.2 $(DEV)/bin/pytest -q -n 3 -m kafka $(ARGS)
 
+registry: $(DEV)/.installed
+	TEST_REAL_REGISTRY=1 $(DEV)/bin/pytest -q tests/serdes/test_registry_contract.py $(ARGS)
+
+lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q -n 4 $(ARGS)
+
+$(LOWEST)/constraints.txt: pyproject.toml
+	mkdir -p $(LOWEST)
+	$(PYTHON) -m tests.lowest > $@.partial
+	mv $@.partial $@
+
 $(DEMO)/.installed: EXTRAS :=
-$(DEV)/.installed: EXTRAS := [dev]
+$(DEV)/.installed $(LOWEST)/.installed: EXTRAS := [dev]
+$(LOWEST)/.installed: CONSTRAINTS := --constraint $(LOWEST)/constraints.txt
+$(LOWEST)/.installed: $(LOWEST)/constraints.txt
 %/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --no-compile --disable-pip-version-check --editable '.$(EXTRAS)'
+	$*/bin/pip install --quiet --no-compile --disable-pip-version-check $(CONSTRAINTS) --editable '.$(EXTRAS)'
 	@touch $@
