@@ -1,11 +1,12 @@
 """All that the runtime asks of a broker. `tests/broker` holds both implementations to it.
 
 No method waits forever unless it says so: each has a deadline, and raises `Unavailable` when it passes.
+Time for which a quota holds writes back does not count. Calls that many tasks make at once share requests.
 Every method may be cancelled. No exception of a client library gets past this boundary.
 """
 
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from asyncstreams._api.errors import BrokerError
 
@@ -82,6 +83,16 @@ class TopicSpec(NamedTuple):
     name: str
     partitions: int
     config: Mapping[str, str]
+
+
+HoldupKind: TypeAlias = Literal["network", "replicas", "leader", "quota", "error"]
+
+
+class Holdup(NamedTuple):
+    """Why requests are waiting: an unreachable node, too few replicas, a missing or stale leader, a quota, or else."""
+
+    kind: HoldupKind
+    message: str  # One or two whole sentences, for an operator.
 
 
 class Share(NamedTuple):
@@ -195,10 +206,17 @@ class Broker(Protocol):
         """Reads outside the group from `start` until the position reaches `end`; forever if that is None.
 
         Nothing at or past `end` is yielded. Passing faults and open transactions are waited out without deadline.
+        Hundreds may run at once: they share connections, requests and half of `buffer_bytes`.
         """
 
-    async def topics(self) -> dict[str, int]:
-        """The partition count of every topic but Kafka's own. Creates nothing."""
+    def holdups(self) -> Sequence[Holdup]:
+        """What has delayed requests in the last few seconds, gravest first. A moment's trouble is left out."""
+
+    async def topics(self, names: Collection[str] | None = None) -> dict[str, int]:
+        """The partition count of those of `names` that exist, or of every topic but Kafka's own. Creates nothing."""
+
+    async def topic_ids(self, topics: Collection[str]) -> dict[str, bytes]:
+        """The id of each that exists, which changes only if it is made again. Kafka before 2.8 gives none."""
 
     async def topic_config(self, topic: str) -> dict[str, str]:
         """The topic's effective settings, `max.message.bytes` and `cleanup.policy` among them."""

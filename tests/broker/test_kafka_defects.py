@@ -314,7 +314,8 @@ async def test_a_cancelled_commit_is_not_sent_once_the_connection_is_back(node, 
     (partition,), spy = await own.topic(), Spy()
     worker = await own.alone(partition.topic, broker=await own.connect(clients=spy))
     with frozen(node):
-        for connection in spy.consumers[0]._client._conns.values():
+        link = spy.consumers[0]._client.send.__self__
+        for connection in link.pool.connections(link):
             connection.close()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(worker.consumer.commit({partition: Committed(1, "")}), 0.1)

@@ -7,7 +7,7 @@ from aiokafka import TopicPartition, errors
 from aiokafka.protocol.commit import OffsetCommitRequest
 from aiokafka.protocol.transaction import EndTxnRequest, TxnOffsetCommitRequest
 
-from asyncstreams._broker.kafka.security import Connection
+from asyncstreams._broker.kafka.connection import Connection
 from asyncstreams._broker.protocol import Committed, Unavailable
 from tests.broker.test_contract_support import kafka_rig, long_enough, outgoing, values_of
 from tests.broker.test_kafka_defects import Spy

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from tests.support.cache import CACHE, cached
+from tests.support.proxy import Proxy
 
 DEFAULT_VERSION = "4.4.0"
 START_TIMEOUT = 100
@@ -68,9 +69,12 @@ class Cluster:
 
     `settings` are added to each node's server.properties at every start. `full_jit` trades a slower start for
     the speed that a benchmark needs. Every method blocks.
+
+    `brokers` reaches the nodes directly, and `proxy().brokers` through a network that the test controls. In a cluster
+    that is `separable`, the nodes reach one another's controllers through proxies too, so that `isolate` works.
     """
 
-    def __init__(self, directory, nodes=1, settings=None, version=None, *, full_jit=False):
+    def __init__(self, directory, nodes=1, settings=None, version=None, *, full_jit=False, separable=False):
         self.directory = Path(directory).resolve()
         self.nodes = range(nodes)
         self.settings = dict(settings or {})
@@ -80,6 +84,9 @@ class Cluster:
         self.brokers = ",".join(f"127.0.0.1:{port}" for port in self.ports)
         self.processes = {}
         self._jvm = _FULL_JVM if full_jit else _QUICK_JVM
+        self._separable = separable
+        self._proxies = []
+        self._to_controllers = {}
 
     def __enter__(self):
         try:
@@ -111,6 +118,26 @@ class Cluster:
     def stop(self):
         for node in list(self.processes):
             self.kill(node)
+        for proxy in (*self._proxies, *self._to_controllers.values()):
+            proxy.close()
+        self._to_controllers.clear()
+
+    def proxy(self, **options):
+        """A `Proxy` that is advertised to whoever bootstraps through it. It closes when the cluster stops."""
+        self._proxies.append(Proxy(self.brokers, **options))
+        return self._proxies[-1]
+
+    def isolate(self, node):
+        """Cuts the node off from the controller. It goes on answering clients, as the leader that it no longer is."""
+        for other, proxy in self._to_controllers.items():
+            if other == node:
+                proxy.cut()
+            else:
+                proxy.cut(node)
+
+    def reunite(self):
+        for proxy in self._to_controllers.values():
+            proxy.mend()
 
     def freeze(self, node=0):
         """Suspends the node: its sockets stay open and nothing is answered."""
@@ -128,6 +155,14 @@ class Cluster:
     def _properties(self, node):
         return self._home(node) / "server.properties"
 
+    def _voters(self, node):
+        ports = self.controller_ports
+        if self._separable:
+            if node not in self._to_controllers:
+                self._to_controllers[node] = Proxy(",".join(f"127.0.0.1:{port}" for port in ports))
+            ports = self._to_controllers[node].ports
+        return ",".join(f"{each}@127.0.0.1:{ports[each]}" for each in self.nodes)
+
     def _configure(self, node):
         replicas = min(3, len(self.nodes))
         in_sync = 2 if replicas == 3 else 1
@@ -135,7 +170,7 @@ class Cluster:
         settings = {
             "process.roles": "broker,controller",
             "node.id": node,
-            "controller.quorum.voters": ",".join(f"{n}@127.0.0.1:{self.controller_ports[n]}" for n in self.nodes),
+            "controller.quorum.voters": self._voters(node),
             "controller.listener.names": "CONTROLLER",
             "listeners": f"{listener},CONTROLLER://127.0.0.1:{self.controller_ports[node]}",
             "advertised.listeners": listener,

@@ -2,43 +2,51 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from aiokafka import TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.client import CoordinationType
 from aiokafka.protocol.admin import DeleteGroupsRequest
-from aiokafka.protocol.offset import OffsetRequest
 
+from asyncstreams._broker.kafka import codes
 from asyncstreams._broker.kafka.calls import Backoff, call, end, spawn
 from asyncstreams._broker.kafka.clients import unwrap
-from asyncstreams._broker.kafka.commits import UNSETTLED, FetchCommits
 from asyncstreams._broker.kafka.faults import translate
-from asyncstreams._broker.kafka.link import Link, Warnings
+from asyncstreams._broker.kafka.link import Link, Sessions
+from asyncstreams._broker.kafka.lookups import Lookups
+from asyncstreams._broker.kafka.views import View
+from asyncstreams._broker.kafka.wire import ListOffsets
 from asyncstreams._broker.protocol import Committed, Partition, Refused, TopicSpec, Unavailable
 
 T = TypeVar("T")
 
-_EARLIEST, _LATEST = -2, -1
 _NEWS_TRAVELS = 1.0  # Seconds for which an unknown topic may be a new one that this node has yet to hear of.
-_DELETION_DISABLED = 73
 
 
 class Admin:
     """The part of `KafkaBroker` that goes through the admin client."""
 
     _link: Link
+    _lookups: Lookups
 
     def __init__(self, group: str, deadline: float) -> None:
-        self._group = group
-        self._deadline = deadline
+        self.group = group
+        self.deadline = deadline
         self._made: Any = None
         self._size_limits: dict[str, int] = {}
+        self._reading_limit = asyncio.Lock()
 
-    async def _connect(self, made: Any, warnings: Warnings) -> None:
-        self._link = Link(unwrap(made, AIOKafkaAdminClient)._client, warnings, patient=False)
+    async def _connect(self, made: Any, sessions: Sessions) -> None:
+        inner = unwrap(made, AIOKafkaAdminClient)
+        self._link = link = Link(inner._client, sessions, patient=False)
+        self._lookups = Lookups(link, self.group, self._coordinator)
+        link.follow_metadata()
+        # aiokafka would create the topics that it is asked about, and list the whole cluster before each deletion.
+        inner._get_cluster_metadata = lambda topics=(): link.cluster.view(topics)
         self._made = made
         await call(made.start(), "connect to Kafka", 6)
 
@@ -49,12 +57,18 @@ class Admin:
             await asyncio.wait([closing], timeout=1)
             await end(closing)
 
-    async def topics(self) -> dict[str, int]:
+    async def topics(self, names: Collection[str] | None = None) -> dict[str, int]:
         async def attempt() -> dict[str, int]:
-            listed = await self._made.describe_topics()  # Naming topics here could create them.
-            return {each["topic"]: len(each["partitions"]) for each in listed if not each["is_internal"]}
+            listed = await self._made.describe_topics(None if names is None else sorted(names))
+            found = [each for each in listed if not each["is_internal"] and not each["error_code"]]
+            return {each["topic"]: len(each["partitions"]) for each in found}
 
         return await self._persist(attempt, "list topics")
+
+    async def topic_ids(self, topics: Collection[str]) -> dict[str, bytes]:
+        cluster = self._link.cluster
+        await self._persist(lambda: cluster.confirm(topics), "read the ids of topics")
+        return {topic: cluster.topics[topic].id for topic in topics if cluster.topics[topic].id}
 
     async def topic_config(self, topic: str) -> dict[str, str]:
         async def attempt() -> dict[str, str]:
@@ -70,16 +84,18 @@ class Admin:
     async def size_limit(self, topic: str) -> int:
         """The topic's `max.message.bytes` when its settings were last read."""
         if topic not in self._size_limits:
-            await self.topic_config(topic)
+            async with self._reading_limit:  # Every task's producer asks at about the same time.
+                if topic not in self._size_limits:
+                    await self.topic_config(topic)
         return self._size_limits[topic]
 
     async def require_partition(self, partition: Partition) -> None:
-        await self._persist(lambda: self._leaders([partition]), f"write to {partition}", "Write")
+        await self._persist(lambda: self._find_leaders([partition]), f"write to {partition}", "Write")
 
     async def create_topics(self, topics: Sequence[TopicSpec]) -> None:
         async def attempt() -> None:
             # Asking for a topic that exists would need the right to create it.
-            known = {name for code, name, *_ in (await self._link.metadata(names)).topics if not code}
+            known = {name for name, topic in (await self._link.cluster.view(names)).topics.items() if not topic.code}
             if missing := [_new_topic(topic) for topic in topics if topic.name not in known]:
                 for name, code, message in (await self._made.create_topics(missing)).topic_errors:
                     if code != errors.TopicAlreadyExistsError.errno:
@@ -92,7 +108,7 @@ class Admin:
 
     async def grow_topic(self, topic: str, partitions: int) -> None:
         async def attempt() -> None:
-            ((code, _, _, existing),) = (await self._link.metadata([topic])).topics
+            code, _, _, existing = (await self._link.cluster.view([topic])).topics[topic]
             _check(code, topic)
             try:
                 if len(existing) < partitions:
@@ -110,14 +126,12 @@ class Admin:
     async def delete_topics(self, topics: Collection[str]) -> None:
         async def attempt() -> None:
             for name, code in (await self._made.delete_topics(list(set(topics)))).topic_error_codes:
-                if code == _DELETION_DISABLED:
-                    raise Refused(f"Cannot delete topic {name}: the broker's delete.topic.enable is false.")
                 if code != errors.UnknownTopicOrPartitionError.errno:
                     _check(code, name)
                 self._size_limits.pop(name, None)
 
         async def gone() -> None:
-            if any(not code for view in await self._views(topics) for code, *_ in view.topics):
+            if any(not topic.code for view in await self._views(topics) for topic in view.topics.values()):
                 raise errors.StaleMetadata("a node still lists it")
 
         if topics:
@@ -127,7 +141,7 @@ class Admin:
 
     async def trim(self, offsets: Mapping[Partition, int]) -> None:
         async def attempt() -> None:
-            await self._leaders(offsets)
+            await self._find_leaders(offsets)
             try:
                 await self._made.delete_records({TopicPartition(*at): RecordsToDelete(n) for at, n in offsets.items()})
             except errors.TopicAuthorizationFailedError:
@@ -137,50 +151,39 @@ class Admin:
             await self._persist(attempt, f"delete records of {', '.join(_topics(offsets))}", "Delete")
 
     async def start_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
-        return await self._persist(lambda: self._offsets(partitions, _EARLIEST, False), "read start offsets")
+        attempt = partial(self._lookups.offsets, partitions, ListOffsets.EARLIEST, False)
+        return await self._persist(attempt, "read start offsets")
 
     async def end_offsets(self, partitions: Collection[Partition], *, committed: bool) -> dict[Partition, int]:
-        return await self._persist(lambda: self._offsets(partitions, _LATEST, committed), "read end offsets")
+        attempt = partial(self._lookups.offsets, partitions, ListOffsets.LATEST, committed)
+        return await self._persist(attempt, "read end offsets")
 
     async def committed(
         self, partitions: Collection[Partition], *, settled: bool = False
     ) -> dict[Partition, Committed]:
-        async def attempt() -> dict[Partition, Committed]:
-            response = await self._link.send(await self._coordinator(), FetchCommits(self._group, partitions, settled))
-            _check(response.error_code, self._group)
-            found = {}
-            for topic, answers in response.topics:
-                for number, offset, *_, metadata, code in answers:
-                    if code == UNSETTLED:
-                        raise errors.KafkaError(f"a transaction that commits {topic}[{number}] has not ended")
-                    _check(code, topic)
-                    found[Partition(topic, number)] = Committed(offset, metadata or "")
-            if any(partition not in found for partition in partitions):
-                raise errors.GroupLoadInProgressError
-            return {partition: commit for partition, commit in found.items() if commit.offset >= 0}
-
-        return await self._persist(attempt, f"read the offsets of group {self._group}") if partitions else {}
+        attempt = partial(self._lookups.commits, partitions, settled)
+        return await self._persist(attempt, f"read the offsets of group {self.group}") if partitions else {}
 
     async def group_members(self) -> int:
         async def attempt() -> int:
-            (response,) = await self._made.describe_consumer_groups([self._group], await self._coordinator())
+            (response,) = await self._made.describe_consumer_groups([self.group], await self._coordinator())
             code, _, _, _, _, members, *_ = response.groups[0]
             if code != errors.GroupIdNotFound.errno:
-                _check(code, self._group)
+                _check(code, self.group)
             return len(members)
 
-        return await self._persist(attempt, f"describe group {self._group}")
+        return await self._persist(attempt, f"describe group {self.group}")
 
     async def delete_group(self) -> None:
         async def attempt() -> None:
-            response = await self._link.send(await self._coordinator(), DeleteGroupsRequest([self._group]))
+            response = await self._link.send(await self._coordinator(), DeleteGroupsRequest([self.group]))
             ((_, code),) = response.results
             if code == errors.GroupAuthorizationFailedError.errno:
-                raise Refused(f"Cannot delete group {self._group}: an ACL is missing. Allow Delete on the group.")
+                raise Refused(f"Cannot delete group {self.group}: an ACL is missing. Allow Delete on the group.")
             if code != errors.GroupIdNotFound.errno:
-                _check(code, self._group)
+                _check(code, self.group)
 
-        await self._persist(attempt, f"delete group {self._group}")
+        await self._persist(attempt, f"delete group {self.group}")
 
     async def _persist(
         self, attempt: Callable[[], Awaitable[T]], doing: str, topic_acl: str = "Describe", *, new: bool = False
@@ -203,67 +206,45 @@ class Admin:
                     if unknown_since and time.monotonic() - unknown_since > _NEWS_TRAVELS:
                         name = error.args[0] if error.args else "the topic"
                         raise Refused(f"Cannot {doing}: {name} does not exist.") from error
-                self._link.client.force_metadata_update()
+                self._link.cluster.refresh_soon()
                 await backoff.wait()
 
+        if self._link.severed:
+            raise Unavailable(f"Cannot {doing}: the client was closed.")
         try:
-            return await call(repeat(), doing, self._deadline, topic_acl=topic_acl)
+            return await call(repeat(), doing, self.deadline, topic_acl=topic_acl)
         except Unavailable as timeout:
             raise (last or timeout) from (last or timeout).__cause__
 
-    async def _coordinator(self) -> Any:
-        try:
-            return await self._made.find_coordinator(self._group)
-        except errors.GroupAuthorizationFailedError:
-            raise errors.GroupAuthorizationFailedError(self._group) from None
+    async def _coordinator(self) -> int:
+        return await self._link.cluster.coordinator(CoordinationType.GROUP, self.group)
 
-    async def _views(self, topics: Collection[str]) -> list[Any]:
+    async def _views(self, topics: Collection[str]) -> list[View]:
         """What each live node knows of the topics."""
-        first = await self._link.metadata(topics)
-        self._link.client.cluster.update_metadata(first)
-        if len(first.brokers) == 1:
-            return [first]
-        return [await self._link.metadata(topics, node) for node, *_ in first.brokers]
+        link = self._link
+        merged = await link.cluster.view(topics)
+        if len(merged.brokers) == 1:
+            return [merged]
+        return [merged, *await asyncio.gather(*(link.cluster.ask(node, topics) for node in link.pool.brokers))]
 
     async def _await_usable(self, least_counts: Mapping[str, int], doing: str) -> None:
         async def attempt() -> None:
             partitions: set[Partition] = set()
             for view in await self._views(least_counts):
-                for code, topic, _, listed in view.topics:
-                    _check(code, topic)
-                    if len(listed) < least_counts[topic]:
-                        raise errors.StaleMetadata(topic)
-                    partitions.update(Partition(topic, number) for number in range(len(listed)))
-            await self._offsets(partitions, _LATEST, False)  # A leader is named before it has opened its log.
+                for name, topic in view.topics.items():
+                    _check(topic.code, name)
+                    if len(topic.partitions) < least_counts[name]:
+                        raise errors.StaleMetadata(name)
+                    partitions.update(Partition(name, number) for number in topic.partitions)
+            # A leader is named before it has opened its log.
+            await self._lookups.offsets(partitions, ListOffsets.LATEST, False)
 
         await self._persist(attempt, doing, new=True)
 
-    async def _leaders(self, partitions: Collection[Partition]) -> dict[Partition, int]:
-        metadata = await self._link.metadata(_topics(partitions))
-        self._link.client.cluster.update_metadata(metadata)
-        leaders = {}
-        for code, topic, _, listed in metadata.topics:
-            _check(code, topic)
-            leaders.update({Partition(topic, number): leader for _, number, leader, *_ in listed})
+    async def _find_leaders(self, partitions: Collection[Partition]) -> None:
+        await self._link.cluster.refresh(_topics(partitions))
         for partition in partitions:
-            if partition not in leaders:
-                raise errors.UnknownTopicOrPartitionError(str(partition))
-            if leaders[partition] < 0:
-                raise errors.LeaderNotAvailableError(str(partition))
-        return {partition: leaders[partition] for partition in partitions}
-
-    async def _offsets(self, partitions: Collection[Partition], which: int, committed: bool) -> dict[Partition, int]:
-        wanted: dict[int, dict[str, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
-        for (topic, number), leader in (await self._leaders(partitions)).items():
-            wanted[leader][topic].append((number, which))
-        offsets = {}
-        for leader, topics in wanted.items():
-            response = await self._link.send(leader, OffsetRequest(-1, int(committed), list(topics.items())))
-            for topic, answers in response.topics:
-                for number, code, _, offset, *_ in answers:
-                    _check(code, topic)
-                    offsets[Partition(topic, number)] = offset
-        return offsets
+            self._link.cluster.leadership(*partition)
 
 
 def _topics(partitions: Collection[Partition]) -> list[str]:
@@ -271,10 +252,8 @@ def _topics(partitions: Collection[Partition]) -> list[str]:
 
 
 def _check(code: int, name: str, message: str | None = None) -> None:
-    if code:
-        kind = errors.for_code(code)
-        by_name = kind in (errors.TopicAuthorizationFailedError, errors.UnknownTopicOrPartitionError)
-        raise kind(name if by_name or not message else f"{name}: {message}")
+    by_name = code in (codes.TOPIC_DENIED, codes.UNKNOWN_TOPIC)
+    codes.check(code, name if by_name or not message else f"{name}: {message}")
 
 
 def _new_topic(topic: TopicSpec) -> Any:

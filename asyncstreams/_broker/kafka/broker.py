@@ -1,22 +1,22 @@
 """One worker's connection to a Kafka cluster: the clients' configuration, and their lifetimes."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from asyncstreams._broker.kafka.admin import Admin
 from asyncstreams._broker.kafka.batches import Inflater
-from asyncstreams._broker.kafka.calls import Backoff, spawn
+from asyncstreams._broker.kafka.calls import spawn
 from asyncstreams._broker.kafka.clients import Clients
 from asyncstreams._broker.kafka.consumer import KafkaConsumer
 from asyncstreams._broker.kafka.fetching import Fetching
-from asyncstreams._broker.kafka.link import Warnings
+from asyncstreams._broker.kafka.link import Sessions
 from asyncstreams._broker.kafka.membership import Membership
 from asyncstreams._broker.kafka.producer import BATCH_BYTES, KafkaProducer
-from asyncstreams._broker.kafka.reader import Reader
+from asyncstreams._broker.kafka.reader import Readers
 from asyncstreams._broker.kafka.security import security_config
-from asyncstreams._broker.protocol import Consumer, Fetched, Member, OutOfRange, Partition, Producer, Unavailable
+from asyncstreams._broker.protocol import Consumer, Fetched, Holdup, Member, Partition, Producer, Unavailable
 from asyncstreams._config.settings import Settings
 
 _REBALANCE_TIMEOUT_MS = 45_000  # `Member.revoked` may take 20 s.
@@ -28,31 +28,32 @@ class KafkaBroker(Admin):
         super().__init__(settings.group, deadline)
         self._settings = settings
         self._clients: Clients = settings.clients or Clients()
-        self._warnings = Warnings()
+        self._sessions = Sessions()
+        self._compressor = ThreadPoolExecutor(1, "asyncstreams-compress")
         self._inflater = Inflater(settings.buffer_bytes)
         self._open: list[KafkaConsumer | KafkaProducer] = []
-        self._readers: set[Reader] = set()
+        self._readers = Readers(self._read_outside_group, settings.buffer_bytes // 2)
         self._closed = False
         self._config: dict[str, Any] = {
             "bootstrap_servers": settings.brokers,
             "client_id": f"asyncstreams-{settings.group}",
             "request_timeout_ms": _REBALANCE_TIMEOUT_MS + 10_000,
-            "retry_backoff_ms": 10,  # Back-to-back transactions wait this long for one another.
-            "metadata_max_age_ms": 30_000,
+            "retry_backoff_ms": 50,
         } | security_config(settings)
 
     async def start(self) -> None:
-        await self._connect(self._clients.admin(**self._config), self._warnings)
+        await self._connect(self._clients.admin(**self._config), self._sessions)
 
     async def close(self) -> None:
         self._closed = True
-        closing = [self._disconnect(), *(each.close() for each in (*self._open, *self._readers))]
+        closing = [self._disconnect(), self._readers.close(), *(each.close() for each in self._open)]
         await asyncio.wait([spawn(each) for each in closing], timeout=1.9)
+        self._compressor.shutdown(wait=False, cancel_futures=True)
 
     async def consumer(self, member: Member) -> Consumer:
         self._require_open()
         settings = self._settings
-        consumer = KafkaConsumer(member, self._join, settings.group, settings.buffer_bytes // 2, self._deadline)
+        consumer = KafkaConsumer(member, self._join, settings.group, settings.buffer_bytes // 2, self.deadline)
         self._keep(consumer)
         return consumer
 
@@ -65,7 +66,7 @@ class KafkaBroker(Admin):
             "compression_type": self._settings.compression,
             "max_batch_size": BATCH_BYTES,
         }
-        producer = KafkaProducer(self._clients, config, self._warnings, self, self._group, self._deadline)
+        producer = KafkaProducer(self._clients, config, self._sessions, self._compressor, self)
         self._keep(producer)
         try:
             await producer.start()
@@ -74,38 +75,22 @@ class KafkaBroker(Admin):
             raise
         return producer
 
-    async def read(
+    def read(
         self, partition: Partition, start: int, end: int | None, *, committed: bool = True
     ) -> AsyncGenerator[Fetched, None]:
-        if start < 0:
-            raise OutOfRange(f"{partition} does not hold offset {start}.")
-        backoff = Backoff()
-        while end is None or start < end:
-            self._require_open()
-            fetching = self._fetching("read_committed" if committed else "read_uncommitted", group_id=None)
-            reader = Reader(fetching, partition, self._reader_budget)
-            self._readers.add(reader)
-            try:
-                async with contextlib.aclosing(reader.read(start, end)) as reading:
-                    async for fetched in reading:
-                        start = fetched.position
-                        yield fetched
-            except Unavailable as error:
-                self._require_open()
-                self._warnings.warn(partition.topic, f"{error} Trying again.")
-                await backoff.wait()
-            finally:
-                self._readers.discard(reader)
-                await asyncio.shield(spawn(reader.close()))
+        return self._readers.read(partition, start, end, committed)
 
-    def _reader_budget(self) -> int:
-        return self._settings.buffer_bytes // 2 // max(1, len(self._readers))
+    def holdups(self) -> Sequence[Holdup]:
+        return self._sessions.network.holdups.current()
+
+    def _read_outside_group(self, committed: bool) -> Fetching:
+        return self._fetching("read_committed" if committed else "read_uncommitted", group_id=None)
 
     def _join(self, membership: Membership) -> Fetching:
         session_ms = int(1000 * self._settings.session_timeout)
         return self._fetching(
             self._settings.isolation_level,
-            group_id=self._group,
+            group_id=self.group,
             group_instance_id=self._settings.instance_id,
             partition_assignment_strategy=(membership,),
             session_timeout_ms=session_ms,
@@ -121,8 +106,9 @@ class KafkaBroker(Admin):
             "isolation_level": isolation_level,
             "fetch_max_wait_ms": 500,
             "fetch_max_bytes": 4 << 20,
+            "max_partition_fetch_bytes": 4 << 20,
         }
-        return Fetching(self._clients, self._config | config | group, self._warnings, self._inflater)
+        return Fetching(self._clients, self._config | config | group, self._sessions, self._inflater)
 
     def _keep(self, client: KafkaConsumer | KafkaProducer) -> None:
         self._open = [each for each in self._open if not each.closed] + [client]

@@ -11,15 +11,15 @@ Tasks inherit the mark that tells them apart, and other aiokafka clients in the 
 import asyncio
 import contextvars
 import logging
-from collections.abc import Coroutine
+import random
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from asyncstreams._broker.kafka.faults import translate
+from asyncstreams._broker.kafka.faults import describe, translate
 from asyncstreams._broker.protocol import Unavailable
 
 T = TypeVar("T")
-
-log = logging.getLogger("asyncstreams.kafka")
 
 _ours = contextvars.ContextVar("asyncstreams_kafka_client", default=False)
 
@@ -46,6 +46,27 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
+class Tasks:
+    """Background tasks that end together. One that is started after that ends at once."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+        self._cancelled = False
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = spawn(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        if self._cancelled:
+            task.cancel()
+        return task
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for task in self._running:
+            task.cancel()
+
+
 def collect(future: asyncio.Future[Any]) -> None:
     if not future.cancelled():
         future.exception()
@@ -58,17 +79,27 @@ async def call(
     *,
     topic_acl: str = "Describe",
     needs: asyncio.Future[Any] | None = None,
+    held_until: Callable[[], float] = float,
+    last_error: Callable[[], BaseException | None] = lambda: None,
 ) -> T:
-    """The result of `work`, or one of the protocol's errors. It is given up if the background task `needs` ends."""
+    """The result of `work`, or one of the protocol's errors. It is given up if the background task `needs` ends.
+
+    While a quota holds requests back, the deadline counts from `held_until`. `last_error` explains a missed deadline.
+    """
     task = spawn(work)
     watched = [task] if needs is None else [task, needs]
     try:
-        await asyncio.wait(watched, timeout=deadline, return_when=asyncio.FIRST_COMPLETED)
+        remaining = deadline
+        while not (await asyncio.wait(watched, timeout=remaining, return_when=asyncio.FIRST_COMPLETED))[0]:
+            remaining = held_until() + (deadline or 0) - time.monotonic()
+            if remaining <= 0 or not held_until():
+                break
     finally:
         unfinished = task.cancel()
     ended = needs if unfinished else task
     if ended is None or not ended.done():
-        raise Unavailable(f"Cannot {doing}: Kafka did not complete the request within {deadline:g} s.")
+        reason = f" The last error was {describe(last)}." if (last := last_error()) else ""
+        raise Unavailable(f"Cannot {doing}: Kafka did not complete the request within {deadline:g} s.{reason}")
     if not ended.cancelled() and (error := ended.exception()):
         raise translate(error, doing, topic_acl)
     if unfinished or task.cancelled():
@@ -89,15 +120,13 @@ async def end(*tasks: asyncio.Future[Any] | None) -> None:
 
 
 class Backoff:
-    """Pauses that double from 10 ms to `longest` seconds."""
+    """Pauses that double from `first` to `longest` seconds. Each is a little random, so that tasks fall out of step."""
 
-    def __init__(self, longest: float = 1.0) -> None:
+    def __init__(self, longest: float = 1.0, first: float = 0.01) -> None:
         self._longest = longest
-        self._last = 0.005
-
-    def next(self) -> float:
-        self._last = min(2 * self._last, self._longest)
-        return self._last
+        self._next = first
 
     async def wait(self) -> None:
-        await asyncio.sleep(self.next())
+        pause = self._next * random.uniform(0.8, 1.2)
+        self._next = min(2 * self._next, self._longest)
+        await asyncio.sleep(pause)

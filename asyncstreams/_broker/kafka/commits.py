@@ -10,8 +10,6 @@ from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16,
 
 from asyncstreams._broker.protocol import Partition
 
-UNSETTLED = 88  # The error code of a partition whose offset a transaction holds.
-
 _TEXT = CompactString("utf-8")
 
 

@@ -7,6 +7,8 @@ is met by replacing the whole client, which the member sees as one more rebalanc
 import asyncio
 import contextvars
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 from aiokafka import TopicPartition, errors
@@ -14,7 +16,9 @@ from aiokafka.structs import OffsetAndMetadata
 
 from asyncstreams._broker.kafka.calls import Backoff, call, end, spawn
 from asyncstreams._broker.kafka.faults import translate
+from asyncstreams._broker.kafka.fetcher import Fetcher, Options
 from asyncstreams._broker.kafka.fetching import Fetching
+from asyncstreams._broker.kafka.link import Session
 from asyncstreams._broker.kafka.membership import Membership
 from asyncstreams._broker.protocol import Committed, Fenced, Fetched, Member, Partition, Share, Unavailable
 
@@ -149,7 +153,7 @@ class KafkaConsumer:
             return
         error = translate(error, f"read as group {self._group}", "Read")
         if isinstance(error, Unavailable | Fenced):
-            self._membership.fetching.link.warnings.warn("consumer", f"{error} Joining again with a new consumer.")
+            self._membership.fetching.link.holdups.warn("consumer", f"{error} Joining again with a new consumer.")
             self._broken.set()
         else:
             self._stop(error)
@@ -202,10 +206,17 @@ class KafkaConsumer:
 
     async def _serve(self, membership: Membership) -> None:
         """Returns when this client has to be replaced."""
-        await membership.fetching.start(lambda: self._budget, self._wake)
-        await self._subscribed.wait()
-        membership.join(self._topics)
-        await self._broken.wait()
+        with ExitStack() as stack:
+            await membership.fetching.start(partial(self._new_fetcher, stack), self._wake)
+            await self._subscribed.wait()
+            membership.join(self._topics)
+            await self._broken.wait()
+
+    def _new_fetcher(self, stack: ExitStack, session: Session, options: Options) -> Fetcher:
+        fetcher = Fetcher(session, options, lambda: self._budget, name=self)
+        stack.callback(fetcher.disconnect)
+        stack.callback(fetcher.close)
+        return fetcher
 
     async def _shut_down(self) -> None:
         await end(self._supervisor, self._revocation)

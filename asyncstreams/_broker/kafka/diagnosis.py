@@ -1,4 +1,4 @@
-"""Says why a first connection failed.
+"""Makes the first connection, or says why it failed.
 
 A listener that expects another protocol only hangs up, exactly as a restarting broker does. So after a hang-up the
 same address is asked, with no credentials, whether it speaks plain Kafka, TLS or SASL.
@@ -7,20 +7,63 @@ same address is asked, with no credentials, whether it speaks plain Kafka, TLS o
 import asyncio
 import contextlib
 import ssl
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
 
 from aiokafka import errors
 from aiokafka.conn import create_conn
 from aiokafka.protocol.admin import SaslHandShakeRequest
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
+from asyncstreams._broker.kafka.calls import spawn
+from asyncstreams._broker.kafka.connection import Connection
 from asyncstreams._broker.kafka.faults import causes, describe
+from asyncstreams._broker.kafka.network import CONNECT_TIMEOUT
+from asyncstreams._broker.kafka.views import Metadata, View
 from asyncstreams._broker.protocol import Refused, Unavailable
 
 _PROBE_TIMEOUT = 0.8
 
 
-async def diagnose(error: Exception, host: str, port: int, client: Any) -> AsyncStreamsError:
+Opener: TypeAlias = Callable[[str, int], Awaitable[Connection]]
+
+
+async def bootstrap(connect: Opener, client: Any) -> View:
+    """The first answer of the client's bootstrap servers. Attempts overlap, so that a silent one costs little."""
+    attempts = [
+        spawn(_ask_server(connect, host, port, client, delay=min(0.1 * place, 0.5)))
+        for place, (host, port, _) in enumerate(client.hosts)
+    ]
+    failures: list[AsyncStreamsError] = []
+    try:
+        for attempt in asyncio.as_completed(attempts):
+            try:
+                return await attempt
+            except AsyncStreamsError as failure:
+                failures.append(failure)
+    finally:
+        for each in attempts:
+            each.cancel()
+    raise min(failures, key=lambda failure: isinstance(failure, Unavailable))
+
+
+async def _ask_server(connect: Opener, host: str, port: int, client: Any, delay: float) -> View:
+    await asyncio.sleep(delay)
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            connection = await connect(host, port)
+            try:
+                view: View = await connection.send(Metadata(()))
+            finally:
+                connection.abort()
+        if not view.brokers:
+            raise Unavailable("it is still starting")
+    except Exception as error:
+        raise await _diagnose(error, host, port, client) from error
+    return view
+
+
+async def _diagnose(error: Exception, host: str, port: int, client: Any) -> AsyncStreamsError:
     if isinstance(error, UsageError):
         return error
     reason = _stated_reason(error, client)
@@ -52,8 +95,8 @@ def _stated_reason(error: Exception, client: Any) -> str | None:
             return f"it does not offer {mechanism}. Set sasl_mechanism to one that it does"
         if isinstance(cause, errors.IllegalSaslStateError):
             return "this port does not use SASL. Check the port, or unset the SASL settings"
-        if isinstance(cause, NotImplementedError | errors.IncompatibleBrokerVersion):
-            return f"its version is not supported ({cause})"
+        if isinstance(cause, errors.IncompatibleBrokerVersion):
+            return f"its version is not supported ({cause.args[0]})"
     return None
 
 

@@ -4,6 +4,7 @@ Records are decoded only as they are taken, without leaving C. A compressed batc
 record is wanted, so a feed holds little more than one inflated batch, and can let go of it at any time.
 """
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile, islice
@@ -40,6 +41,10 @@ class Feed:
         self.state = state  # aiokafka's, which says whether the partition is paused.
         self.position = offset  # The next offset to deliver.
         self.fetch_offset = offset
+        self.stop = sys.maxsize  # Where a read ends.
+        self.epoch = -1  # The leader's, when it was last asked.
+        self.topic_id = b""  # As at the first answer.
+        self.failure: BaseException | None = None
         self.end = -1  # Unknown until the leader first answers.
         self.held = 0  # Bytes, as they were fetched.
         self.inflated = 0  # The bytes of the inflated batch that is being read.

@@ -9,7 +9,8 @@ from aiokafka import AIOKafkaConsumer
 from asyncstreams._broker.kafka.batches import Inflater
 from asyncstreams._broker.kafka.calls import end, spawn
 from asyncstreams._broker.kafka.clients import Clients, require_kept, unwrap
-from asyncstreams._broker.kafka.link import Link, Warnings
+from asyncstreams._broker.kafka.fetcher import Fetcher, Options
+from asyncstreams._broker.kafka.link import Link, Session, Sessions
 from asyncstreams._broker.kafka.prefetch import Prefetcher
 
 
@@ -18,8 +19,7 @@ class Fetching:
 
     prefetcher: Prefetcher
 
-    def __init__(self, clients: Clients, config: dict[str, Any], warnings: Warnings, inflater: Inflater) -> None:
-        self._inflater = inflater
+    def __init__(self, clients: Clients, config: dict[str, Any], sessions: Sessions, inflater: Inflater) -> None:
         self.made = clients.consumer(**config)
         self.inner = inner = unwrap(self.made, AIOKafkaConsumer)
         require_kept(
@@ -30,11 +30,17 @@ class Fetching:
             isolation_level=inner._isolation_level,
             client_rack=inner._client_rack,
         )
-        self.link = Link(inner._client, warnings)
+        self.link = Link(inner._client, sessions)
+        self._inflater = inflater
 
-    async def start(self, budget: Callable[[], int], wake: asyncio.Event) -> None:
+    async def start(self, find_fetcher: Callable[[Session, Options], Fetcher], wake: asyncio.Event) -> None:
         await self.made.start()
-        self.prefetcher = Prefetcher(self.made, self.inner, self.link, budget, self._inflater, wake)
+        if self.link.severed:
+            await self._end_tasks()
+            raise asyncio.CancelledError
+        options = Options(*(getattr(self.inner._fetcher, f"_{name}") for name in Options._fields))
+        fetcher = find_fetcher(self.link.session, options)
+        self.prefetcher = Prefetcher(self.made, self.inner, fetcher, self._inflater, wake)
         await asyncio.sleep(0)  # aiokafka's `stop` raises CancelledError if its tasks have yet to take a step.
 
     async def close(self) -> None:
@@ -45,6 +51,11 @@ class Fetching:
         finally:
             self.link.sever()
             self.inner._closed = True
-            names = ("_coordination_task", "_heartbeat_task", "_commit_refresh_task", "_reset_committed_task")
-            tasks = [getattr(self.inner._coordinator, name, None) for name in names]
-            await end(stopping, getattr(self.inner._fetcher, "_fetch_task", None), *tasks)
+            if isinstance(self.inner._fetcher, Prefetcher):
+                self.inner._fetcher.forget()
+            await self._end_tasks(stopping)
+
+    async def _end_tasks(self, *others: asyncio.Task[Any]) -> None:
+        names = ("_coordination_task", "_heartbeat_task", "_commit_refresh_task", "_reset_committed_task")
+        tasks = [getattr(self.inner._coordinator, name, None) for name in names]
+        await end(*others, getattr(self.inner._fetcher, "_fetch_task", None), *tasks)

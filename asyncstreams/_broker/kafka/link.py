@@ -1,42 +1,32 @@
-"""Takes over the connections and metadata of one aiokafka client.
+"""Takes over the connections and metadata of aiokafka's clients, and shares them among those with the same login.
 
-Left alone, the client asks brokers to create each topic that it looks up, reconnects to a dead node without pause,
-lets one frozen node block connections to all others, waits as long for a heartbeat as for a rebalance, hides why it
-could not connect, and cannot be stopped while it has something to retry. All of that passes through a few methods
-of its `AIOKafkaClient`, which a `Link` replaces on that one instance.
+Left alone, each client has connections and metadata of its own, believes any node, asks brokers to create each topic
+that it looks up, reconnects to a dead node without pause, hides why it could not connect, and cannot be stopped while
+it has something to retry. All of that passes through a few methods of its `AIOKafkaClient`, which a `Link` replaces
+on that one instance.
 
 Once a link is severed, whatever uses it is cancelled. That is the one exception that no retry loop survives.
 """
 
 import asyncio
-import random
-import time
-from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from aiokafka import errors
 from aiokafka.client import ConnectionGroup
-from aiokafka.conn import CloseReason
-from aiokafka.protocol.group import HeartbeatRequest, JoinGroupRequest, SyncGroupRequest
-from aiokafka.protocol.metadata import MetadataRequest
+from aiokafka.protocol.commit import OffsetFetchRequest
+from aiokafka.protocol.coordination import FindCoordinatorRequest
 
-from asyncstreams._api.errors import AsyncStreamsError
-from asyncstreams._broker.kafka.calls import Backoff, collect, log, spawn
-from asyncstreams._broker.kafka.diagnosis import diagnose
+from asyncstreams._broker.kafka import codes
+from asyncstreams._broker.kafka.calls import Backoff, Tasks
+from asyncstreams._broker.kafka.connection import Connection
 from asyncstreams._broker.kafka.faults import describe
-from asyncstreams._broker.kafka.security import Connection
+from asyncstreams._broker.kafka.metadata import LOOKUP, ClusterState
+from asyncstreams._broker.kafka.network import Network
+from asyncstreams._broker.kafka.pool import Pool
+from asyncstreams._broker.kafka.wire import ListOffsets
 from asyncstreams._broker.protocol import Unavailable
 
-_CONNECT_TIMEOUT = 4.0
-_REQUEST_TIMEOUT = 12.0
-# A join waits for the slowest member, so only the client's own `request_timeout_ms` bounds it.
-_TIMEOUTS = {
-    HeartbeatRequest.API_KEY: 5.0,
-    MetadataRequest.API_KEY: 5.0,
-    JoinGroupRequest.API_KEY: None,
-    SyncGroupRequest.API_KEY: None,
-}
 _CONNECTION_ARGUMENTS = (
     "client_id",
     "request_timeout_ms",
@@ -49,212 +39,155 @@ _CONNECTION_ARGUMENTS = (
     "sasl_kerberos_domain_name",
     "sasl_oauth_token_provider",
 )
+_LOOKUPS = {kind.API_KEY for kind in (ListOffsets, OffsetFetchRequest, FindCoordinatorRequest)}
 
 
-class Unanswered(errors.NodeNotReadyError):  # type: ignore[misc]
-    """A request was sent and its connection was lost. It may yet reach the broker, after any later one."""
+class Session:
+    """What the clients with one set of connection arguments share. It ends with the last of their links."""
+
+    def __init__(self, network: Network, client: Any, arguments: dict[str, Any]) -> None:
+        self.links: set[Link] = set()
+        self.tasks = Tasks()
+        self.pool = Pool(network, arguments, self.tasks)
+        self.cluster = ClusterState(self.pool, client, self.tasks, self._watched)
+
+    @property
+    def width(self) -> int:
+        """How many connections a lane of the tasks' producers may have to one node."""
+        return min(3 + len(self.links) // 8, 32)
+
+    def leave(self, link: "Link") -> None:
+        self.links.discard(link)
+        if not self.links:
+            self.tasks.cancel()
+            self.pool.close()
+
+    def _watched(self) -> set[str]:
+        return {topic for link in self.links for topic in link.client._topics}
 
 
-class Warnings:
-    """Logs each subject at most twice a minute, however many of a worker's clients run into it."""
-
+class Sessions:
     def __init__(self) -> None:
-        self._logged: dict[Hashable, float] = {}
+        self.network = Network()
+        self._sessions: dict[Hashable, Session] = {}
 
-    def warn(self, subject: Hashable, message: str) -> None:
-        now = time.monotonic()
-        if subject not in self._logged or now - self._logged[subject] > 30:
-            self._logged[subject] = now
-            log.warning("%s", message)
+    def join(self, link: "Link") -> Session:
+        client = link.client
+        arguments = {name: getattr(client, f"_{name}") for name in _CONNECTION_ARGUMENTS}
+        arguments["max_idle_ms"] = client._connections_max_idle_ms
+        # A token provider need not be hashable. The session keeps it alive, so its id stays its own.
+        values = [value if isinstance(value, str | int) else id(value) for value in arguments.values()]
+        key = (str(client._bootstrap_servers), *values)
+        self._sessions = {other: session for other, session in self._sessions.items() if session.links}
+        if key not in self._sessions:
+            self._sessions[key] = Session(self.network, client, arguments)
+        self._sessions[key].links.add(link)
+        return self._sessions[key]
 
 
 class Link:
-    def __init__(self, client: Any, warnings: Warnings, *, patient: bool = True) -> None:
+    def __init__(self, client: Any, sessions: Sessions, *, patient: bool = True) -> None:
         """A `patient` client keeps trying to bootstrap while the cluster is unreachable."""
         self.client = client
-        self.warnings = warnings
         self.severed = False
+        self.session = sessions.join(self)
+        self.pool = self.session.pool
+        self.cluster = self.session.cluster
+        self.holdups = self.pool.holdups
         self._patient = patient
-        self._failing: dict[int, Backoff] = {}
-        self._connecting: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._updates = 0  # How many metadata updates have closely followed one another.
-        self._updated = 0.0
+        self._tasks = Tasks()
+        self._lookups = Backoff()
         client.bootstrap = self._bootstrap
-        client.get_random_node = lambda: self._nodes()[0]
+        client.get_random_node = self.cluster.any_node
         client.send = self.send
-        client._get_conn = self._connection
-        client._metadata_update = self._update_metadata
+        client.ready = self._ready
+        client.force_metadata_update = lambda: asyncio.shield(self._tasks.start(self._refresh()))
+        client.coordinator_lookup = self._look_up
+        client.cluster._brokers = self.pool.brokers
+        client.cluster._partitions = self.cluster.partitions
+        client.cluster.unauthorized_topics = self.cluster.denied
+        client.cluster.update_metadata = lambda _: None
 
     def sever(self) -> None:
-        """Drops every connection at once, with whatever is unwritten, and lets no other be made."""
+        """Drops the client's own connections at once, with whatever is unwritten, and lets it send nothing more."""
         self.severed = True
-        client = self.client
-        if client._sync_task is not None:
-            client._sync_task.cancel()
-        client._md_update_fut = client._md_update_fut or client._loop.create_future()
-        client._md_update_fut.cancel()
-        for node, group in list(client._conns):
-            self.disconnect(node, group)
+        self._tasks.cancel()
+        self.cluster.listeners.discard(self._tell_client)
+        self.pool.close(self)
+        self.session.leave(self)
 
-    def disconnect(self, node: int, group: Hashable) -> None:
-        if connection := self.client._conns.pop((node, group), None):
-            _abort(connection)
+    def follow_metadata(self) -> None:
+        """Tells the client's listeners of each refresh from now on."""
+        self.cluster.listeners.add(self._tell_client)
+        self._tell_client()
+
+    async def connection(self, node: int, lane: Hashable, most: int = 1) -> Connection:
+        """The link itself is the name of the lane that is the client's own."""
+        self._require_intact()
+        try:
+            return await self.pool.connection(node, lane, most)
+        finally:
+            self._require_intact()
 
     async def send(self, node: int, request: Any, *, group: Hashable = ConnectionGroup.DEFAULT) -> Any:
-        connection = await self._connection(node, group=group)
-        if connection is None:
-            raise errors.NodeNotReadyError(f"no connection to node {node}")
+        connection = await self.connection(node, *self._lane(request.API_KEY, group))
         try:
-            async with asyncio.timeout(_TIMEOUTS.get(request.API_KEY, _REQUEST_TIMEOUT)):
-                return await connection.send(request)
-        except (TimeoutError, errors.KafkaConnectionError) as error:
+            return await self.pool.exchange(node, connection, request)
+        finally:
             self._require_intact()
-            _abort(connection)
-            if isinstance(error, TimeoutError):
-                self._note_failure(node, error)
-            self.client.force_metadata_update()
-            # After any other error, aiokafka's producer either dies or keeps to a coordinator that has gone.
-            raise Unanswered(f"lost the connection to node {node}") from None
 
-    async def metadata(self, topics: Collection[str] | None, node: int | None = None) -> Any:
-        """One node's current view of the topics, or of all for None. It creates nothing."""
-        return await self.send(self._nodes()[0] if node is None else node, _metadata_request(topics))
+    def _lane(self, kind: int | None, group: Hashable) -> tuple[Hashable, int]:
+        if group == ConnectionGroup.COORDINATION:
+            return self, 1
+        if group == ConnectionGroup.DEFAULT:
+            return (LOOKUP, 1) if kind in _LOOKUPS else ("admin", 2)
+        return group, self.session.width
 
     def _require_intact(self) -> None:
         if self.severed:
             raise asyncio.CancelledError
 
-    def _nodes(self) -> list[int]:
-        """The brokers, likeliest to answer first."""
-        nodes = [broker.nodeId for broker in self.client.cluster.brokers()]
-        random.shuffle(nodes)
-        connected = self.client._conns
-        return sorted(nodes, key=lambda node: (node in self._failing, (node, ConnectionGroup.DEFAULT) not in connected))
-
-    async def _open(self, host: str, port: int) -> Any:
-        client = self.client
-        arguments = {name: getattr(client, f"_{name}") for name in _CONNECTION_ARGUMENTS}
-        connection = Connection(host, port, max_idle_ms=client._connections_max_idle_ms, **arguments)
-        async with asyncio.timeout(_CONNECT_TIMEOUT):
-            await connection.connect()
-        if self.severed:
-            _abort(connection)
-        self._require_intact()
-        return connection
-
-    async def _connection(self, node: int, *, group: Hashable = ConnectionGroup.DEFAULT) -> Any:
-        """A live connection, or None. Pausing before each attempt on a failing node paces every retry loop."""
-        async with self._connecting[node, group]:
-            self._require_intact()
-            connection = self.client._conns.get((node, group))
-            if connection is not None and connection.connected() and not connection.worn_out:
-                return connection
-            self.disconnect(node, group)
-            if node in self._failing:
-                await self._failing[node].wait()
-                self._require_intact()
-            try:
-                if (broker := self.client.cluster.broker_metadata(node)) is None:
-                    raise Unavailable("it is not in the cluster")
-                connection = await self._open(broker.host, broker.port)
-            except Exception as error:
-                self._require_intact()
-                self._note_failure(node, error)
-                self.client.force_metadata_update()
-                return None
-            self._failing.pop(node, None)
-            self.client._conns[node, group] = connection
-            return connection
-
-    def _note_failure(self, node: int, error: Exception) -> None:
-        self._failing.setdefault(node, Backoff())
-        if broker := self.client.cluster.broker_metadata(node):
-            detail = "no answer" if isinstance(error, TimeoutError) else describe(error)
-            message = (
-                f"Cannot reach Kafka node {node} at its advertised address {broker.host}:{broker.port} ({detail})."
-            )
-            self.warnings.warn((broker.host, broker.port), f"{message} Trying again.")
+    def _tell_client(self) -> None:
+        known = self.client.cluster
+        known.controller = self.pool.brokers.get(self.cluster.controller)
+        for listener in known._listeners:
+            listener(known)
 
     async def _bootstrap(self) -> None:
         backoff = Backoff()
         while True:
+            self._require_intact()
             try:
-                self.client.cluster.update_metadata(await self._ask_bootstrap_servers([]))
-                break
+                return await self.cluster.start()
             except Unavailable as error:
                 if not self._patient:
                     raise
-                self.warnings.warn("bootstrap", f"{error} Trying again.")
+                self.holdups.warn("bootstrap", f"{error} Trying again.")
             await backoff.wait()
-        self._require_intact()
-        self.client._sync_task = self.client._sync_task or spawn(self.client._md_synchronizer())
 
-    async def _ask_bootstrap_servers(self, topics: Collection[str] | None) -> Any:
-        """The first answer. Attempts overlap, so that a silent server costs little."""
-        self._require_intact()
-        attempts = [
-            spawn(self._ask_server(host, port, topics, delay=min(0.1 * place, 0.5)))
-            for place, (host, port, _) in enumerate(self.client.hosts)
-        ]
-        failures: list[AsyncStreamsError] = []
+    async def _ready(self, node: int, *, group: Hashable = ConnectionGroup.DEFAULT) -> bool:
         try:
-            for attempt in asyncio.as_completed(attempts):
-                try:
-                    return await attempt
-                except AsyncStreamsError as failure:
-                    failures.append(failure)
-        finally:
-            for each in attempts:
-                each.cancel()
-        raise min(failures, key=lambda failure: isinstance(failure, Unavailable))
-
-    async def _ask_server(self, host: str, port: int, topics: Collection[str] | None, delay: float) -> Any:
-        await asyncio.sleep(delay)
-        try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT):
-                connection = await self._open(host, port)
-                try:
-                    metadata = await connection.send(_metadata_request(topics))
-                finally:
-                    _abort(connection)
-            if not metadata.brokers:
-                raise Unavailable("it is still starting")
-        except Exception as error:
-            raise await diagnose(error, host, port, self.client) from error
-        return metadata
-
-    async def _update_metadata(self, cluster: Any, topics: Collection[str] | None) -> bool:
-        # While a partition has no leader, aiokafka asks again as soon as it has the answer.
-        self._updates = self._updates + 1 if time.monotonic() - self._updated < 0.2 else 0
-        if self._updates > 3:
-            await asyncio.sleep(min(0.01 * self._updates, 0.25))
-        try:
-            metadata = await self._ask_any_node(topics)
-        except AsyncStreamsError:
+            await self.connection(node, *self._lane(None, group))
+        except errors.NodeNotReadyError:
             return False
-        finally:
-            self._updated = time.monotonic()
-        cluster.update_metadata(metadata)
         return True
 
-    async def _ask_any_node(self, topics: Collection[str] | None) -> Any:
-        for node in self._nodes():
-            try:
-                if (metadata := await self.metadata(topics, node)).brokers:
-                    return metadata
-            except errors.KafkaError:
-                continue
-        return await self._ask_bootstrap_servers(topics)  # Every node may have come back at another address.
+    async def _refresh(self) -> bool:
+        try:
+            await self.cluster.refresh(self.client._topics)
+        except errors.KafkaError:
+            await asyncio.sleep(0.05)
+            return False
+        return True
 
-
-def _metadata_request(topics: Collection[str] | None) -> Any:
-    return MetadataRequest(None if topics is None else list(topics), allow_auto_topic_creation=False)
-
-
-def _abort(connection: Any) -> None:
-    writer = connection._writer
-    for _, _, reply in connection._requests:
-        reply.add_done_callback(collect)
-    connection.close(CloseReason.SHUTDOWN)
-    if writer is not None:
-        writer.transport.abort()  # A plain close would go on writing, and wait for a frozen peer.
+    async def _look_up(self, kind: int, key: str) -> int:
+        self._require_intact()
+        try:
+            node = await self.cluster.coordinator(kind, key)
+        except errors.KafkaError as error:
+            if codes.may_retry(error):
+                self.holdups.note("error", key, f"Cannot find the coordinator of {key}: {describe(error)}.")
+                await self._lookups.wait()
+            raise
+        self._lookups = Backoff()
+        return node

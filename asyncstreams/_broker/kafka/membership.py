@@ -16,15 +16,16 @@ from collections.abc import Collection
 from typing import Any, Protocol
 
 from aiokafka import ConsumerRebalanceListener, errors
-from aiokafka.client import ConnectionGroup
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, ConsumerProtocolMemberMetadata
 from aiokafka.protocol.api import Request, RequestStruct
 from aiokafka.protocol.group import HeartbeatRequest, HeartbeatResponse_v1
 from aiokafka.protocol.types import Int32, Schema, String
 
+from asyncstreams._broker.kafka import codes
 from asyncstreams._broker.kafka.calls import Backoff, end
+from asyncstreams._broker.kafka.connection import Unanswered
+from asyncstreams._broker.kafka.faults import describe
 from asyncstreams._broker.kafka.fetching import Fetching
-from asyncstreams._broker.kafka.link import Unanswered
 from asyncstreams._broker.protocol import Partition, Share
 
 # Leads the member's data in both directions: the number of the join going up, a digest of its topics coming down.
@@ -73,13 +74,19 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             self._events.troubled(error)  # aiokafka passes on a copy, which has lost its cause.
             return push_error(error)
 
-        def send_as_instance(request: Any) -> Any:
-            return send(_StaticHeartbeat(coordinator) if isinstance(request, HeartbeatRequest) else request)
+        async def send_and_check(request: Any) -> Any:
+            if isinstance(request, HeartbeatRequest) and coordinator._group_instance_id is not None:
+                request = _StaticHeartbeat(coordinator)
+            answer = await send(request)
+            code = getattr(answer, "error_code", 0)
+            if code not in errors.kafka_errors:  # aiokafka would call it UnknownError.
+                self._events.troubled(codes.error(code, coordinator.group_id))
+            return answer
 
         coordinator._on_join_complete = receive_share
         coordinator._push_error_to_user = report
-        if coordinator._group_instance_id is not None:
-            coordinator._send_req = send_as_instance
+        coordinator._send_req = send_and_check
+        self.fetching.link.follow_metadata()
         self.fetching.made.subscribe(sorted(topics) or ["-"], listener=self)  # It rejects an empty list.
 
     def rejoin(self) -> None:
@@ -105,11 +112,9 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             if (coordinator := self._coordinator) is not None:
                 await end(coordinator._coordination_task, coordinator._heartbeat_task)
                 # The goodbye must not queue behind a join, and is owed even if the first join never finished.
-                connection = self.fetching.link.client._conns.get(
-                    (coordinator.coordinator_id, ConnectionGroup.COORDINATION)
-                )
-                if connection is not None and connection._requests:
-                    self.fetching.link.disconnect(coordinator.coordinator_id, ConnectionGroup.COORDINATION)
+                link = self.fetching.link
+                if any(connection.load for connection in link.pool.connections(link)):
+                    link.pool.close(link)
                 if coordinator.member_id:
                     coordinator.generation = max(coordinator.generation, 1)
         finally:
@@ -138,7 +143,6 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _partition_counts(self, topics: set[str]) -> dict[str, int]:
         client, coordinator = self.fetching.link.client, self._coordinator
         client.set_topics(topics)
-        await client._maybe_wait_metadata()  # An update that is under way may predate a new topic.
         while not await client.force_metadata_update():
             continue
         if denied := topics & client.cluster.unauthorized_topics:
@@ -183,6 +187,9 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             except errors.KafkaError as error:
                 if not error.retriable or isinstance(error, Unanswered):
                     raise
+                if isinstance(error, errors.BrokerResponseError):
+                    message = f"The coordinator of group {coordinator.group_id} answers commits with {describe(error)}."
+                    self.fetching.link.holdups.note("error", "commits", message)
             await backoff.wait()
         raise errors.CommitFailedError
 

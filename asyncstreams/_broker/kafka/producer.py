@@ -1,38 +1,39 @@
 """An idempotent or transactional producer that is used until its first error, and never after.
 
-After a failed batch aiokafka would still commit the transaction, and the partition's sequence numbers have a gap
-that nothing mends. So any failure severs the connections for good. For the same reason a partition's next batch
-is not handed over until the one before it is acknowledged.
+After a failed batch the partition's sequence numbers have a gap that nothing mends, and the transaction must not
+commit. So any failure severs the link for good.
 """
 
 import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any, TypeVar
 
 from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.producer.message_accumulator import BatchBuilder
-from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.protocol.transaction import EndTxnRequest, TxnOffsetCommitRequest
 from aiokafka.structs import OffsetAndMetadata
 
 from asyncstreams._broker.kafka.admin import Admin
 from asyncstreams._broker.kafka.calls import call, collect, end, spawn
 from asyncstreams._broker.kafka.clients import Clients, require_kept, unwrap
-from asyncstreams._broker.kafka.link import Link, Unanswered, Warnings
+from asyncstreams._broker.kafka.link import Link, Sessions
+from asyncstreams._broker.kafka.sender import Sender
+from asyncstreams._broker.kafka.wire import Produce
 from asyncstreams._broker.protocol import Committed, Outgoing, Partition, Refused, Unavailable
 
 T = TypeVar("T")
 
 BATCH_BYTES = 512 << 10
 _ROUND_BYTES = 8 << 20  # One request carries a batch for each of a node's partitions, and brokers cap its size.
-_LAST_SEQUENCE = 2**31 - 1  # aiokafka goes on to negative numbers, where Kafka expects 0.
-_INVALID_RECORD = 87  # aiokafka has no name for this code.
+# aiokafka goes on to negative numbers, where Kafka expects 0. It has yet to count the batch before the one at hand.
+_LAST_SEQUENCE = 2**31 - 1 - _ROUND_BYTES
 _NO_HEADERS: list[Any] = []
 
 
 class KafkaProducer:
     def __init__(
-        self, clients: Clients, config: dict[str, Any], warnings: Warnings, admin: Admin, group: str, deadline: float
+        self, clients: Clients, config: dict[str, Any], sessions: Sessions, compressor: Executor, admin: Admin
     ) -> None:
         self.closed = False
         self._made = clients.producer(**config)
@@ -40,16 +41,12 @@ class KafkaProducer:
         self._transactions = inner._txn_manager
         require_kept(inner, config, enable_idempotence=self._transactions is not None)
         require_kept(inner, config, transactional_id=self._transactions.transactional_id)
-        self._link = Link(inner.client, warnings)
+        self._link = Link(inner.client, sessions)
+        self._sender = Sender(inner, self._link, compressor)
         self._admin = admin
-        self._group = group
-        self._deadline = deadline
         self._batch_bytes: int = inner._message_accumulator._batch_size
         self._codec: int = inner._message_accumulator._compression_type
-        self._invalid: set[tuple[str, int]] = set()
-        inner.client.send = self._send_request
-        # `_attempt` watches the sender itself. aiokafka's own reaction would release a waiting commit.
-        inner._sender._fail_all = collect
+        self._limits: dict[str, int] = {}  # The max.message.bytes that the last batches were built for.
 
     async def start(self) -> None:
         name = self._transactions.transactional_id
@@ -60,7 +57,11 @@ class KafkaProducer:
         unsent = dict.fromkeys(batches, 0)
         doing = f"write to {', '.join(sorted({partition.topic for partition in batches}))}"
         while unsent:
-            await self._attempt(self._send_round(batches, unsent, ends), doing, "Write")
+            try:
+                await self._attempt(self._send_round(batches, unsent, ends), doing, "Write")
+            except Refused as refusal:
+                await self._excuse(refusal)
+                raise
         return ends
 
     async def commit(self, offsets: Mapping[Partition, Committed]) -> None:
@@ -69,14 +70,14 @@ class KafkaProducer:
     async def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._link.sever()
+            self._sever()
             await asyncio.shield(spawn(self._shut_down()))
 
+    def _sever(self) -> None:
+        self._sender.halt()
+        self._link.sever()
+
     async def _shut_down(self) -> None:
-        accumulator = self._inner._message_accumulator
-        await end(self._inner._sender.sender_task)
-        for batch in [*accumulator._pending_batches, *(b for queue in accumulator._batches.values() for b in queue)]:
-            batch.future.cancel()
         stopping = spawn(self._made.stop())  # It has nothing left to do, but a user's wrapper may have.
         await asyncio.wait([stopping], timeout=1)
         self._inner._closed = True
@@ -86,10 +87,19 @@ class KafkaProducer:
         if self._link.severed:
             work.close()
             raise Unavailable(f"Cannot {doing}: the producer has failed or is closed.")
+        self._sender.last_error = None
         try:
-            return await call(work, doing, self._deadline, topic_acl=topic_acl, needs=self._inner._sender.sender_task)
+            return await call(
+                work,
+                doing,
+                self._admin.deadline,
+                topic_acl=topic_acl,
+                needs=self._sender.sender_task,
+                held_until=partial(self._link.pool.throttled_until, Produce.API_KEY),
+                last_error=lambda: self._sender.last_error,
+            )
         except BaseException:
-            self._link.sever()
+            self._sever()
             raise
 
     async def _begin(self) -> None:
@@ -101,48 +111,48 @@ class KafkaProducer:
         await self._begin()
         if offsets:
             converted = {TopicPartition(*at): OffsetAndMetadata(*commit) for at, commit in offsets.items()}
-            await self._made.send_offsets_to_transaction(converted, self._group)
+            await self._made.send_offsets_to_transaction(converted, self._admin.group)
         await self._made.commit_transaction()
 
     async def _send_round(
         self, batches: Mapping[Partition, Sequence[Outgoing]], unsent: dict[Partition, int], ends: dict[Partition, int]
     ) -> None:
-        """Sends one batch to each partition, from the index in `unsent`, and waits for them all."""
-        limits = {topic: await self._admin.size_limit(topic) for topic in {partition.topic for partition in unsent}}
+        """Sends a batch to each partition in turn, from the index in `unsent`, and waits for them all."""
+        await self._prepare(list(unsent))
         await self._begin()
         deliveries, size = [], 0
-        for partition, start in list(unsent.items()):
-            if size >= _ROUND_BYTES:
-                break
-            records = batches[partition]
-            batch = self._build(records, start, limits[partition.topic])
+        while unsent and size < _ROUND_BYTES:
+            partition = next(iter(unsent))
+            start, records = unsent.pop(partition), batches[partition]
+            batch = self._build(records, start, self._limits[partition.topic])
             count = batch.record_count()
             size += batch.size()
             delivery = await self._hand_over(batch, partition)
             delivery.add_done_callback(collect)
             deliveries.append((partition, count, delivery))
-            del unsent[partition]
             if start + count < len(records):
                 unsent[partition] = start + count
         for partition, count, delivery in deliveries:
-            try:
-                ends[partition] = (await delivery).offset + count
-            except errors.KafkaError as error:
-                await self._explain(error, partition, limits[partition.topic])
-                raise
+            ends[partition] = (await delivery).offset + count
+
+    async def _prepare(self, partitions: list[Partition]) -> None:
+        link = self._link
+        for topic in {partition.topic for partition in partitions}:
+            self._limits[topic] = await self._admin.size_limit(topic)
+            link.client._topics.add(topic)
+        for partition in partitions:
+            if partition.number not in link.cluster.partitions.get(partition.topic, ()):
+                await self._admin.require_partition(partition)
+                while partition.number not in link.cluster.partitions.get(partition.topic, ()):
+                    await link.client.force_metadata_update()
+        if link.pool.throttled_until(Produce.API_KEY):  # Before a transaction begins, and its timeout with it.
+            for node in {link.cluster.partitions[topic][number].leader for topic, number in partitions}:
+                await link.pool.await_quota(node, Produce.API_KEY)
 
     async def _hand_over(self, batch: Any, partition: Partition) -> Any:
-        topic, number = partition
         if self._transactions.sequence_number(partition) + batch.record_count() > _LAST_SEQUENCE:
             raise Unavailable(f"This producer has used up its sequence numbers for {partition}. A new one starts over.")
-        cluster = self._link.client.cluster
-        known = cluster._partitions.get(topic)
-        if known is None or number not in known:  # aiokafka never looks again for a partition that was added.
-            self._link.client.add_topic(topic)
-            await self._admin.require_partition(partition)
-            while number not in cluster._partitions.get(topic, ()):
-                await self._link.client.force_metadata_update()
-        return await self._made.send_batch(batch, topic, partition=number)
+        return await self._made.send_batch(batch, partition.topic, partition=partition.number)
 
     def _build(self, records: Sequence[Outgoing], start: int, limit: int) -> Any:
         """A closed batch of at least one record, within `limit` bytes if that record is."""
@@ -175,25 +185,10 @@ class KafkaProducer:
         batch.close()
         return batch
 
-    async def _send_request(self, node: int, request: Any, **options: Any) -> Any:
-        try:
-            response = await self._link.send(node, request, **options)
-        except Unanswered as error:
-            # These do not say which transaction they are for. Only a new epoch keeps a late one from the next.
-            if isinstance(request, EndTxnRequest | TxnOffsetCommitRequest):
-                raise Unavailable(error.args[0]) from None
-            raise
-        if isinstance(request, ProduceRequest):
-            for topic, answers in response.topics:
-                self._invalid.update((topic, answer[0]) for answer in answers if answer[1] == _INVALID_RECORD)
-        return response
-
-    async def _explain(self, error: Exception, partition: Partition, limit: int) -> None:
-        """Raises what the broker meant, where aiokafka's exception would mislead."""
-        if partition in self._invalid:
-            reason = "the topic does not take one of the records. A compacted topic needs a key on each"
-            raise Refused(f"Cannot write to {partition}: {reason}.") from error
-        if isinstance(error, errors.MessageSizeTooLargeError):
-            await self._admin.topic_config(partition.topic)
-            if await self._admin.size_limit(partition.topic) < limit:
-                raise Unavailable(f"Cannot write to {partition}: its max.message.bytes was just lowered.") from error
+    async def _excuse(self, refusal: Refused) -> None:
+        """A batch that was too large is a passing fault if it was built for a limit that has since been lowered."""
+        if isinstance(refusal.__cause__, errors.MessageSizeTooLargeError):
+            (topic,) = refusal.__cause__.args
+            await self._admin.topic_config(topic)
+            if await self._admin.size_limit(topic) < self._limits[topic]:
+                raise Unavailable(f"Cannot write to {topic}: its max.message.bytes was just lowered.") from refusal

@@ -1,15 +1,12 @@
 """Turns the TLS and SASL settings into aiokafka's arguments, and logs in with a token."""
 
-import math
 import ssl
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiokafka import errors
 from aiokafka.abc import AbstractTokenProvider
-from aiokafka.conn import AIOKafkaConnection, OAuthAuthenticator
-from aiokafka.protocol.admin import SaslAuthenticateRequest
+from aiokafka.conn import OAuthAuthenticator
 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.protocol import Unavailable
@@ -85,31 +82,7 @@ def _require_readable(name: str, path: str) -> None:
         raise UsageError(f"{name}{shown} must name a file that can be read: {error.strerror}.") from None
 
 
-class Connection(AIOKafkaConnection):  # type: ignore[misc]
-    """Knows when its login expires, and when a token has been rejected."""
-
-    _renew_at = math.inf
-
-    @property
-    def worn_out(self) -> bool:
-        """Whether it is idle, and the broker will soon answer a request by closing it."""
-        return not self._requests and time.monotonic() > self._renew_at
-
-    def send(self, request: Any, expect_response: bool = True) -> Any:
-        answer = super().send(request, expect_response)
-        return self._note_lifetime(answer) if isinstance(request, SaslAuthenticateRequest) else answer
-
-    async def _note_lifetime(self, answer: Awaitable[Any]) -> Any:
-        began, response = time.monotonic(), await answer
-        if lifetime_ms := getattr(response, "session_lifetime_ms", 0):
-            self._renew_at = began + 0.9 * lifetime_ms / 1000
-        return response
-
-    def authenticator_oauth(self) -> Any:
-        return _TokenExchange(sasl_oauth_token_provider=self._sasl_oauth_token_provider)
-
-
-class _TokenExchange(OAuthAuthenticator):  # type: ignore[misc]
+class TokenExchange(OAuthAuthenticator):  # type: ignore[misc]
     """A broker rejects a token by sending a challenge, which aiokafka takes for success."""
 
     async def step(self, payload: bytes | None) -> Any:

@@ -13,6 +13,7 @@ from asyncstreams._broker.protocol import (
     Consumer,
     Fenced,
     Fetched,
+    Holdup,
     Member,
     OutOfRange,
     Partition,
@@ -134,8 +135,16 @@ class MemoryBroker:
 
     # Administration
 
-    async def topics(self) -> dict[str, int]:
-        return await self._link.request("topics", self._cluster.topics)
+    def holdups(self) -> Sequence[Holdup]:
+        return self._link.holdups.current()
+
+    async def topics(self, names: Collection[str] | None = None) -> dict[str, int]:
+        counts = await self._link.request("topics", self._cluster.topics)
+        return {topic: count for topic, count in counts.items() if names is None or topic in names}
+
+    async def topic_ids(self, topics: Collection[str]) -> dict[str, bytes]:
+        ids = await self._link.request("topics", self._cluster.topic_ids)
+        return {topic: ids[topic] for topic in topics if topic in ids}
 
     async def topic_config(self, topic: str) -> dict[str, str]:
         return await self._link.request("topic_config", lambda: self._cluster.topic_config(topic))

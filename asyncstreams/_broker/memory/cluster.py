@@ -49,6 +49,8 @@ class MemoryCluster:
         }
         self._configs: dict[str, dict[str, str]] = {}
         self._counts: dict[str, int] = {}
+        self._ids: dict[str, bytes] = {}  # Of each topic that there ever was.
+        self._topics_made = 0
         self._logs: dict[Partition, Log] = {}
         self._groups: dict[str, Group] = {}
         self._transactions: dict[str, Transactions] = {}
@@ -63,6 +65,9 @@ class MemoryCluster:
     def topics(self) -> dict[str, int]:
         return dict(self._counts)
 
+    def topic_ids(self) -> dict[str, bytes]:
+        return {topic: self._ids[topic] for topic in self._counts}
+
     def topic_config(self, name: str) -> dict[str, str]:
         self.log(Partition(name, 0))
         return dict(self._configs[name])
@@ -75,6 +80,8 @@ class MemoryCluster:
         if partitions < 1:
             raise Refused(f"topic {name} needs at least one partition, not {partitions}")
         self._configs[name] = self._defaults | dict(config or {})
+        self._topics_made += 1
+        self._ids[name] = self._topics_made.to_bytes(16, "little")
         self._counts[name] = 0
         self.grow_topic(name, partitions)
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from asyncstreams._broker.holdups import Holdups
 from asyncstreams._broker.protocol import Partition, Unavailable
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class Link:
 
     def __init__(self, network: Network | None) -> None:
         self.network = network
+        self.holdups = Holdups()
         self.closed = False  # Nothing new is sent, but what the network holds can still land.
         self.severed = False  # Not even that, unless it `flushes`.
         self.flushes = False

@@ -1,0 +1,94 @@
+"""Offsets and commits, read for all the tasks that ask at about the same time. One task's error is not another's."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from aiokafka import errors
+
+from asyncstreams._broker.kafka import codes
+from asyncstreams._broker.kafka.coalesce import Coalescer
+from asyncstreams._broker.kafka.commits import FetchCommits
+from asyncstreams._broker.kafka.link import Link
+from asyncstreams._broker.kafka.wire import ListOffsets
+from asyncstreams._broker.protocol import Committed, Partition
+
+T = TypeVar("T")
+
+
+class Lookups:
+    def __init__(self, link: Link, group: str, coordinator: Callable[[], Awaitable[int]]) -> None:
+        self._link = link
+        self._group = group
+        self._coordinator = coordinator
+        tasks = link.session.tasks
+        kinds = [(ListOffsets.EARLIEST, False), (ListOffsets.LATEST, False), (ListOffsets.LATEST, True)]
+        self._offsets = {kind: Coalescer(partial(self._list_offsets, *kind), tasks) for kind in kinds}
+        self._commits = {settled: Coalescer(partial(self._fetch_commits, settled), tasks) for settled in (False, True)}
+
+    async def offsets(self, partitions: Collection[Partition], which: int, committed: bool) -> dict[Partition, int]:
+        return _pick(partitions, await self._offsets[which, committed].ask(partitions))
+
+    async def commits(self, partitions: Collection[Partition], settled: bool) -> dict[Partition, Committed]:
+        found = await self._commits[settled].ask(partitions)
+        if any(partition not in found for partition in partitions):
+            raise errors.GroupLoadInProgressError
+        return {partition: commit for partition, commit in _pick(partitions, found).items() if commit.offset >= 0}
+
+    async def _list_offsets(
+        self, which: int, committed: bool, partitions: set[Partition]
+    ) -> dict[Partition, int | Exception]:
+        cluster = self._link.cluster
+        await cluster.confirm({partition.topic for partition in partitions})
+        found: dict[Partition, int | Exception] = {}
+        wanted: dict[int, dict[str, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+        for partition in partitions:
+            try:
+                leader, epoch, _, _ = cluster.leadership(*partition)
+                wanted[leader][partition.topic].append((partition.number, epoch))
+            except errors.KafkaError as error:
+                found[partition] = error
+        asking = [self._ask_leader(leader, which, committed, topics) for leader, topics in wanted.items()]
+        for answers in await asyncio.gather(*asking):
+            found |= answers
+        for partition, answer in found.items():
+            if isinstance(answer, errors.BrokerResponseError) and answer.errno in codes.WRONG_LEADER:
+                self._link.holdups.note_leader(partition, codes.name(answer.errno))
+        return found
+
+    async def _ask_leader(
+        self, leader: int, which: int, committed: bool, topics: dict[str, list[tuple[int, int]]]
+    ) -> dict[Partition, Any]:
+        try:
+            response = await self._link.send(leader, ListOffsets(which, committed, topics))
+        except errors.KafkaError as error:
+            return {Partition(topic, number): error for topic, wanted in topics.items() for number, _ in wanted}
+        return {
+            Partition(topic, number): codes.error(code, topic) if code else offset
+            for (topic, number), code, offset in response.partitions
+        }
+
+    async def _fetch_commits(self, settled: bool, partitions: set[Partition]) -> dict[Partition, Committed | Exception]:
+        response = await self._link.send(await self._coordinator(), FetchCommits(self._group, partitions, settled))
+        codes.check(response.error_code, self._group)
+        found: dict[Partition, Committed | Exception] = {}
+        for topic, answers in response.topics:
+            for number, offset, *_, metadata, code in answers:
+                partition = Partition(topic, number)
+                if code == codes.UNSETTLED:
+                    found[partition] = errors.KafkaError(f"a transaction that commits {partition} has not ended")
+                else:
+                    found[partition] = codes.error(code, topic) if code else Committed(offset, metadata or "")
+        return found
+
+
+def _pick(partitions: Collection[Partition], found: Mapping[Partition, T | Exception]) -> dict[Partition, T]:
+    picked = {}
+    for partition in partitions:
+        answer = found[partition]
+        if isinstance(answer, Exception):
+            raise answer
+        picked[partition] = answer
+    return picked
