@@ -81,7 +81,7 @@ def start_logs(args: argparse.Namespace) -> None:
     logging.captureWarnings(True)
     # At debug level aiokafka prints whole requests, and at the others it repeats what the runtime says better.
     logging.getLogger("aiokafka").setLevel(logging.INFO if level == "debug" else logging.CRITICAL)
-    for chatty in ("watchfiles", "httpx"):  # httpx would log a line for each call.
+    for chatty in ("watchfiles", "httpx", "httpx2"):  # httpx would log a line for each call.
         logging.getLogger(chatty).setLevel(logging.INFO if level == "debug" else logging.WARNING)
     if has_flags:
         _give_way_to_basic_config(keep_level=bool(args.log_level), keep_console=bool(args.log_format))
