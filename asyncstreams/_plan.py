@@ -121,6 +121,10 @@ class Plan:
     resources: list[Resource[Any]]
 
     @property
+    def reads_ids(self) -> bool:
+        return any(node.reads_ids for stage in self.stages for node in stage.nodes)
+
+    @property
     def sinks(self) -> list[str]:
         nodes = (node for stage in self.stages for node in stage.nodes)
         return sorted({node.topic for node in nodes if node.kind == "sink" and node.topic})

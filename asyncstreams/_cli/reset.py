@@ -71,6 +71,7 @@ async def _survey(plan: Plan, settings: Settings) -> list[str]:
         own = {*internal_topics(Layout(plan, settings, counts), settings), *await _listed(broker, settings, counts)}
     finally:
         await broker.close()
+    own.discard(names.source_ids(settings.group))  # Other systems still hold the ids that the app has given out.
     return sorted(own & counts.keys() - outside_topics(plan, settings).keys())
 
 

@@ -36,6 +36,8 @@ def internal_topics(layout: Layout, settings: Settings) -> dict[str, str]:
         topics[names.manifest(group)] = "what the app stores, compacted"
     if any(stage.transactional for stage in stages):
         topics[names.progress(group)] = "progress that outgrows a commit, compacted"
+    if layout.plan.reads_ids:
+        topics[names.source_ids(group)] = "which topics the sources are, compacted"
     topics |= {topic: "replayed dead letters" for topic, feed in layout.feeds.items() if feed.replays}
     if settings.dead_letter:
         topics |= {names.replay(group, topic): "replayed dead letters" for topic in layout.inputs}

@@ -1,5 +1,7 @@
 """The manifest: what an app has stored, so that a deploy that cannot use it is stopped."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from asyncstreams._formats import Unreadable, check_version
@@ -41,3 +43,17 @@ def decode(data: bytes) -> dict[str, Entry]:
         return msgspec.json.decode(data, type=Manifest).topics
     except (ValueError, msgspec.DecodeError) as error:
         raise Unreadable(f"The manifest is damaged: {error}") from None
+
+
+def encode_source_id(topic: str, topic_id: str) -> tuple[bytes, bytes]:
+    """The key and value that note the first id that a source was seen with."""
+    return f"{VERSION} {topic}".encode(), topic_id.encode()
+
+
+def decode_source_ids(records: Mapping[bytes, bytes]) -> dict[str, str]:
+    found = {}
+    for key, value in records.items():
+        version, _, topic = key.decode(errors="replace").partition(" ")
+        check_version(int(version) if version.isdecimal() else None, VERSION, "The id of a source")
+        found[topic] = value.decode(errors="replace")
+    return found

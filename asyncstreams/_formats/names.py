@@ -28,6 +28,11 @@ def manifest(group: str) -> str:
     return f"{group}.manifest"
 
 
+def source_ids(group: str) -> str:
+    """It ends as a manifest does, so that no release takes it for a source that matches a pattern."""
+    return f"{group}.source-ids.manifest"
+
+
 def progress(group: str) -> str:
     return f"{group}.progress"
 
@@ -51,8 +56,10 @@ def origin(topic: str, partition: int) -> int:
     return int.from_bytes(blake2b(f"{topic} {partition}".encode(), digest_size=8).digest())
 
 
-def record_id(group: str, topic: str, partition: int, offset: int) -> bytes:
-    return blake2b(f"{group} {topic} {partition} {offset}".encode(), digest_size=16).digest()
+def record_id(group: str, topic: str, partition: int, offset: int, topic_id: str = "") -> bytes:
+    """`topic_id` is given only for a topic that was made again."""
+    place = f"{group} {topic} {partition} {offset}"
+    return blake2b((f"{place} {topic_id}" if topic_id else place).encode(), digest_size=16).digest()
 
 
 def child_id(parent: bytes, path: bytes) -> bytes:

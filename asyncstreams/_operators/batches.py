@@ -42,6 +42,7 @@ class _Batch:
 
     def __init__(self, tickets: list[_Ticket]) -> None:
         self.tickets = tickets
+        self.remade: dict[str, str] = {}
         self.keys: set[bytes] = set()
         self.size = 0
         self.timer: asyncio.TimerHandle | None = None

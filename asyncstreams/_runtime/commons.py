@@ -27,6 +27,7 @@ from asyncstreams._state.cache import Offload
 from asyncstreams._state.global_store import GlobalStore
 from asyncstreams._topics.chosen import ChosenTopics
 from asyncstreams._topics.internal import InternalTopics
+from asyncstreams._topics.source_ids import SourceIds
 
 log = logging.getLogger("asyncstreams")
 
@@ -79,6 +80,7 @@ class Commons:
         self.loop = asyncio.get_running_loop()
         self.broker = environment.broker(settings)
         self.topics = InternalTopics(self.broker, plan, settings, environment.random)
+        self.source_ids = SourceIds(self.broker, plan, settings, environment.wall)
         self.outage = Outage()
         self.resources: dict[Any, Any] = {}
         self.slots = Slots(settings.concurrency, self, contextvars.copy_context(), environment.stopwatch, self.fail)

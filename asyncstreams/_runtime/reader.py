@@ -116,4 +116,5 @@ class Reader:
         job = self._open(Copy(original.offset, original.key, original.value, original.timestamp_ms, original.headers))
         if isinstance(job, Job):
             job.replayed, job.leads, job.letter = True, False, record
+            job.seed = bytes.fromhex(found[1].id)  # Its source may have been made again since.
         return job

@@ -26,6 +26,7 @@ async def recover(
     firsts = await broker.start_offsets(partitions)
     ends = await broker.end_offsets(partitions, committed=settings.isolation_level == "read_committed")
     tops = await broker.end_offsets(partitions, committed=False)
+    await commons.source_ids.follow([feed.topic for feed in feeds.values() if not feed.is_internal])
     starts = []
     for partition, feed in feeds.items():
         first, end, commit = firsts[partition], ends[partition], commits.get(partition)

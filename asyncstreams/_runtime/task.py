@@ -48,7 +48,7 @@ class Task:
         "__weakref__", "_aside", "_finishing", "_shelves", "_slots", "_tick", "_timers", "_tracer", "background",
         "blocker", "buffer", "cadence", "closed", "commons", "consumer", "dirty", "dispatcher", "draining",
         "finished", "group", "held", "held_size", "holds", "id", "lanes", "number", "origin", "outbox",
-        "parking", "placement", "program", "ran_out", "readers", "ready",
+        "parking", "placement", "program", "ran_out", "readers", "ready", "remade",
         "stage", "starting", "state", "ticks", "timeline",
     )  # fmt: skip
 
@@ -65,6 +65,7 @@ class Task:
         self.consumer = consumer
         self.id = starts[0].partition
         self.group, self.number, self.origin = commons.settings.group, self.id.number, names.origin(*self.id)
+        self.remade = dict(commons.source_ids.remade)
         self.stage = starts[0].feed.stage
         self.program = program = commons.programs[self.stage]
         self.state = state

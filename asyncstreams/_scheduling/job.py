@@ -93,6 +93,7 @@ class Owner(Protocol):
     group: str
     number: int
     origin: int
+    remade: dict[str, str]  # Kafka's id of each source topic that was made again.
     ran_out: int  # The last real event time, once a file has ended and time has run out.
     starting: bool  # Whether jobs may be started.
     draining: bool
@@ -155,7 +156,8 @@ class Job(Struct, eq=False):
             return names.child_id(b"", path)
         if self.seed is None:
             offset = self.record.offset if self.record else -1
-            self.seed = names.record_id(self.task.group, *self.partition, offset)
+            topic, number = self.partition
+            self.seed = names.record_id(self.task.group, topic, number, offset, self.task.remade.get(topic, ""))
         return names.child_id(self.seed, path)
 
     def fork(self, operator: Operator | None, item: Item) -> None:

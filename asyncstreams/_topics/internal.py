@@ -191,14 +191,20 @@ class InternalTopics:
 
 
 async def read_manifest(broker: Broker, group: str, counts: Mapping[str, int]) -> dict[str, Entry]:
-    partition, latest = Partition(names.manifest(group), 0), None
-    if partition.topic in counts:
-        start = (await broker.start_offsets([partition]))[partition]
-        end = (await broker.end_offsets([partition], committed=False))[partition]
-        async for fetched in broker.read(partition, start, end):
-            for record in fetched.records:
-                latest = record.value if record.key == manifest.KEY else latest
+    topic = names.manifest(group)
+    latest = (await read_latest(broker, topic)).get(manifest.KEY) if topic in counts else None
     return manifest.decode(latest) if latest else {}
+
+
+async def read_latest(broker: Broker, topic: str) -> dict[bytes, bytes]:
+    """The last value of each key in a compacted topic of one partition."""
+    partition = Partition(topic, 0)
+    start = (await broker.start_offsets([partition]))[partition]
+    end = (await broker.end_offsets([partition], committed=False))[partition]
+    latest: dict[bytes | None, bytes | None] = {}
+    async for fetched in broker.read(partition, start, end):
+        latest |= {record.key: record.value for record in fetched.records}
+    return {key: value for key, value in latest.items() if key and value}
 
 
 def _check_config(spec: TopicSpec, config: Mapping[str, str]) -> None:

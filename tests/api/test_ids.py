@@ -140,3 +140,24 @@ async def test_an_unnamed_step_whose_ids_depend_on_another_is_warned_of_and_a_na
     assert await posted(unnamed_lines(earlier=True, name="flat_map-2")) == shifted
     assert await posted(unnamed_lines(earlier=True, name="flat_map")) == alone
     assert "no name of its own" not in caplog.text
+
+
+async def test_a_letter_from_a_source_that_was_made_again_keeps_its_id_apart_from_the_new_records():
+    ids, down = {}, True
+
+    def post(record):
+        if down:
+            raise ConnectionError
+        ids[record.value] = record.id
+
+    topology = Topology("ledger", dead_letter="dead")
+    topology.source("transfers", value=int).records().for_each(post)
+    async with Harness(topology) as harness:
+        await harness.send("transfers", 1, key="ada")
+        harness._cluster.delete_topic("transfers")
+        harness._cluster.create_topic("transfers", 1)
+        await harness.restart()
+        down = False
+        await harness.send("transfers", 2, key="ada")
+        assert await harness.replay() == 1
+    assert ids[1] == source_id(0) != ids[2]

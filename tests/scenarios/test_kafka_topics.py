@@ -1,9 +1,11 @@
 """Topics that are missing, new or made again."""
 
 import asyncio
+from hashlib import blake2b
 
 from asyncstreams import Topology
 from tests.support.outsider import eventually
+from tests.upgrade.release import PRESENT
 
 
 def test_a_chosen_topic_that_does_not_exist_is_that_records_error(rig):
@@ -48,3 +50,40 @@ async def test_latest_reads_all_that_is_produced_once_running_has_returned(rig):
         produce("second")
         await asyncio.to_thread(eventually, lambda: "second" in seen)
     assert seen == ["first", "second"]
+
+
+def test_ids_are_new_in_a_source_that_is_made_again_and_outlast_a_reset(rig):
+    def reset():
+        command = ["reset", f"{rig.directory / 'payments.py'}:topology", "--yes", "--brokers", rig.kafka.brokers]
+        PRESENT.run("asyncstreams", *command, environ={})
+
+    def handled():
+        topology, ids = Topology(rig.group), {}
+        topology.source(rig.source, value=str).records().for_each(lambda record: ids.update({record.value: record.id}))
+        rig.catch_up(topology)
+        return ids
+
+    app = f"topology = Topology({rig.group!r})\ntopology.source({rig.source!r}).records()"
+    (rig.directory / "payments.py").write_text(f"from asyncstreams import Topology\n{app}")
+    rig.create()
+    rig.kafka.send(rig.source, [("ada", "old")])
+    plain = blake2b(f"{rig.group} {rig.source} 0 0".encode(), digest_size=16).hexdigest()
+    assert handled() == {"old": plain}
+
+    rig.kafka.delete(rig.source)
+    rig.create()
+    rig.kafka.send(rig.source, [("bo", "new")])
+    remade = handled()
+    assert remade["new"] != plain
+    reset()
+    assert handled() == remade
+
+
+def test_an_app_that_may_not_note_its_sources_runs_and_warns(rig, caplog):
+    rig.create(2)
+    rig.kafka.send(rig.source, [("ada", "payment")])
+    topology, seen = Topology(rig.group, create_topics=False), []
+    topology.source(rig.source, value=str).records().for_each(seen.append)
+    rig.catch_up(topology)
+    assert len(seen) == 1
+    assert caplog.text.count(f"create --topic {rig.group}.source-ids.manifest") == 1
