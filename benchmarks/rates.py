@@ -4,8 +4,11 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from benchmarks.errors import Failure
+
+LULL_MS = 50
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ def measured_span(appended: Sequence[int], batch_starts: Sequence[float] = ()) -
     """Leaves out the first third of a run.
 
     Outputs come in bursts, and a span that cut through one would count its records without its time, or the reverse.
-    So the edges fall on the starts of batches where those are known, and otherwise on appends.
+    So the edges fall on the starts of batches where those are known, and otherwise on the ends of bursts.
     """
     if not appended:
         raise Failure("wrote no output")
@@ -35,11 +38,21 @@ def measured_span(appended: Sequence[int], batch_starts: Sequence[float] = ()) -
     if len(edges) >= 2:
         start, end = min(edges[:-1], key=lambda edge: abs(edge - third)), edges[-1]
     else:
-        start, end = appended[bisect_right(appended, third) - 1], appended[-1]
+        start, end = _whole_bursts(appended[bisect_right(appended, third) - 1 :])
     records = bisect_right(appended, end) - bisect_right(appended, start)
     if not records:
         raise Failure("wrote too little output to time")
     return Span(start, end, records)
+
+
+def _whole_bursts(appended: Sequence[int]) -> tuple[int, int]:
+    """From the first lull to the last, if the output is bursty. A stall or two in a smooth output move no edge."""
+    first, last = appended[0], appended[-1]
+    lulls = [(before, after) for before, after in pairwise(appended) if after - before >= LULL_MS]
+    silent = sum(after - before for before, after in lulls)
+    if len(lulls) >= 2 and silent >= (last - first) / 4:
+        return lulls[0][0], lulls[-1][0]
+    return first, last
 
 
 def cpu_per_record(samples: Sequence[tuple[float, float]], span: Span) -> float:
