@@ -87,7 +87,7 @@ CONTENDERS = {
         "confluent-kafka, batched",
         "loops",
         "confluent_app",
-        batches={"": 50_000, "noop": 20_000, "plain": 20_000, "tail": 200_000, "flaky": 200_000, "http": 10_000},
+        batches={"": 50_000, "noop": 5000, "plain": 2000, "tail": 200_000, "flaky": 200_000, "http": 10_000},
     ),
     "quix": Contender("Quix Streams", "quix", "quix_app"),
     "quix-batched": Contender(

@@ -1,10 +1,13 @@
-"""A loop written by hand on confluent-kafka: take a batch, run its keys at once, wait for all, flush, commit."""
+"""A loop written by hand on confluent-kafka: take a batch, run its keys at once, wait for all; commit each second."""
 
 import gc
+import time
 
 import job
 import uvloop
 from confluent_kafka import Consumer, Producer
+
+COMMIT_INTERVAL = 1
 
 consumer = Consumer(
     {
@@ -41,12 +44,17 @@ def run_plain(messages):
 loop = uvloop.new_event_loop()
 consumer.subscribe([job.SOURCE])
 gc.freeze()
-gc.set_threshold(50_000, 20, 100)
+gc.set_threshold(job.GC_THRESHOLD)
+next_commit, uncommitted = 0, False
 while True:
     if messages := consumer.consume(job.BATCH, timeout=0.005 if job.LIVE else 0.2):
         if job.JOB == "plain":
             run_plain(messages)
         else:
             loop.run_until_complete(job.run_batch(((each.key(), each.value()) for each in messages), emit))
+        producer.poll(0)
+        uncommitted = True
+    if uncommitted and time.monotonic() >= next_commit:
         producer.flush()
         consumer.commit(asynchronous=False)  # An asynchronous commit can take in offsets of the next batch.
+        next_commit, uncommitted = time.monotonic() + COMMIT_INTERVAL, False

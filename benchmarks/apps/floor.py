@@ -145,7 +145,7 @@ async def main():
         tasks.create_task(outbox.send_forever())
         tasks.create_task(lanes.commit_forever())
         gc.freeze()
-        gc.set_threshold(50_000, 20, 100)
+        gc.set_threshold(job.GC_THRESHOLD)
         await lanes.fetch_forever()
 
 

@@ -21,6 +21,7 @@ BATCH = int(os.environ["BENCH_BATCH"])  # 0 for one record at a time
 WAITS = [float(seconds) for seconds in os.environ["BENCH_WAITS"].split(",")]
 LIVE = os.environ["BENCH_TRIAL"] == "live"
 
+GC_THRESHOLD = 200_000 + 25 * CONCURRENCY  # What `asyncstreams run` sets.
 RETRY_DELAY = 1
 WINDOW_SECONDS = 365 * 86400
 SESSION_MS = 6000
