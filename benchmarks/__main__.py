@@ -12,6 +12,7 @@ from benchmarks import environments, feeds, report, tables
 from benchmarks.arguments import parse
 from benchmarks.environments import REPOSITORY, Environment, find_python
 from benchmarks.errors import Failure
+from benchmarks.events.playing import Player
 from benchmarks.profiler import PY_SPY
 from benchmarks.results import LATEST, Results
 from benchmarks.schedule import Options, Schedule, build_all
@@ -85,6 +86,17 @@ def tune(arguments: Namespace) -> bool:
     return Schedule(Broker(arguments.brokers), built, options).run(arguments.cases, Results(None))
 
 
+def events(arguments: Namespace) -> bool:
+    built = build_all(environments_of(arguments.cases), find_python(arguments.python))
+    announce(built.get(OURS))
+    results = Results(arguments.results or (None if arguments.smoke else LATEST))
+    with kafka(arguments.brokers) as broker:
+        player = Player(broker, built, arguments.standby_replicas, arguments.smoke)
+        all_well = player.run(arguments.cases * arguments.repeats, results)
+    print(f"\n{tables.events(results)}")
+    return all_well
+
+
 def prepare(arguments: Namespace) -> bool:
     built = build_all([*environments_of(arguments.cases), PY_SPY], find_python(arguments.python))
     for name, outcome in built.items():
@@ -108,7 +120,7 @@ def write_report(arguments: Namespace) -> bool:
     return True
 
 
-COMMANDS = {"run": run, "tune": tune, "prepare": prepare, "clean": clean, "report": write_report}
+COMMANDS = {"run": run, "tune": tune, "events": events, "prepare": prepare, "clean": clean, "report": write_report}
 
 
 def main() -> int:

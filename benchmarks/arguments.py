@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from benchmarks.events.catalog import ENTRANTS, EVENTS, PEERS
 from benchmarks.profiler import PROFILERS
 from benchmarks.targets import TARGET_CASES
 from benchmarks.workloads import CONTENDERS, HEADLINE, OURS, WORKLOADS, Case
@@ -36,21 +37,22 @@ def above_zero(kind: type[float]) -> Callable[[str], float]:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """The command is `run` unless another is named. Those that take workloads get `cases`."""
+    """The command is `run` unless another is named. Those that take workloads or events get `cases`."""
     parser = argparse.ArgumentParser("python -m benchmarks", description=DESCRIPTION)
     commands = parser.add_subparsers(dest="command", required=True)
     _add_run(commands.add_parser("run", help="measure, and save the figures (the default)"))
     _add_tune(commands.add_parser("tune", help="one short run of this checkout as it is; saves no figures"))
+    _add_events(commands.add_parser("events", help="measure the pauses of joins, stops, crashes and a bad network"))
     _add_prepare(commands.add_parser("prepare", help="build the environments, and write the inputs to a broker"))
     _add_brokers(commands.add_parser("clean", help="delete the inputs that were kept on a broker"), required=True)
     _add_results(commands.add_parser("report", help="rewrite the tables and the chart of docs/benchmarks.md"))
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help")):
         words = ["run", *words]
     arguments = parser.parse_args(words)
-    if "workloads" in arguments:
-        arguments.cases = _chosen_cases(arguments)
+    if "contenders" in arguments:
+        arguments.cases = _chosen_events(arguments) if "events" in arguments else _chosen_cases(arguments)
         if not arguments.cases:
-            parser.error("none of those contenders runs any of those workloads")
+            parser.error("none of those contenders runs any of those workloads or events")
     if results := getattr(arguments, "results", None):
         needed = results if arguments.command == "report" else results.parent
         if not needed.exists():
@@ -64,6 +66,11 @@ def _chosen_cases(arguments: argparse.Namespace) -> list[Case]:
     cases = [Case(name, contender) for name, workload in WORKLOADS.items() for contender in workload.contenders]
     chosen = [case for case in cases if case.workload in arguments.workloads and case.contender in arguments.contenders]
     return [case for case in chosen if case in TARGET_CASES] if arguments.targets else chosen
+
+
+def _chosen_events(arguments: argparse.Namespace) -> list[Case]:
+    cases = [Case(name, contender) for name, event in EVENTS.items() for contender in event.contenders]
+    return [case for case in cases if case.workload in arguments.events and case.contender in arguments.contenders]
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
@@ -91,6 +98,20 @@ def _add_tune(parser: argparse.ArgumentParser) -> None:
     _add_brokers(parser, required=True)
     _add_python(parser)
     parser.set_defaults(targets=False)
+
+
+def _add_events(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"Events: {', '.join(EVENTS)}. Contenders: peers, {', '.join(ENTRANTS)}."
+    entrants = names_among(ENTRANTS, {"peers": PEERS})
+    add = parser.add_argument
+    add("--events", type=names_among(EVENTS, {}), default="*", metavar="NAMES", help="with commas between them")
+    add("--contenders", type=entrants, default=f"{OURS},peers", metavar="NAMES", help="likewise (%(default)s)")
+    add("--standby-replicas", type=int, choices=(0, 1), default=1, help="for stop and kill, which have two workers (1)")
+    add("--repeats", type=above_zero(int), default=1, help="runs of each row (1)")
+    add("--smoke", action="store_true", help="little state and few partitions, to see that it works; saves no figures")
+    _add_brokers(parser)
+    _add_python(parser)
+    _add_results(parser)
 
 
 def _add_prepare(parser: argparse.ArgumentParser) -> None:

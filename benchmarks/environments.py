@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-from benchmarks.cache import CACHE, locked
+from benchmarks.cache import CACHE, locked, short_digest
 from benchmarks.errors import Failure
 from benchmarks.profiler import PY_SPY
 from benchmarks.workloads import OURS, RELEASE, RELEASE_COMMIT, UNCOMPILED
@@ -74,7 +74,7 @@ def find_python(given: str | None) -> str:
 def build(name: str, python: str) -> Environment:
     """Builds the environment, unless the cache holds one made from the same recipe. Checkouts share the cache."""
     if name == JAVA:
-        recipe = "".join((APPS / "streams" / file).read_text() for file in ("pom.xml", "StreamsApp.java"))
+        recipe = "".join(file.read_text() for file in sorted((APPS / "streams").glob("*.*")))
         return _cached(CACHE / name, recipe, _build_java)
     if name in (OURS, UNCOMPILED):
         return _build_checkout(name, python)
@@ -120,11 +120,12 @@ def _build_checkout(name: str, python: str) -> Environment:
     Extension modules beside the source would not do: they may be stale, or made for another interpreter.
     """
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    base = _virtual_environment("dependencies", python, tuple(project["dependencies"]))
+    needs = tuple(project["dependencies"])
+    base = _virtual_environment(f"dependencies-{short_digest(needs)}", python, needs)
     files = _source_files()
     digests = [f"{file} {hashlib.sha256((REPOSITORY / file).read_bytes()).hexdigest()}" for file in files]
     recipe = " ".join([python, *digests])
-    home = CACHE / "checkouts" / hashlib.sha256(bytes(REPOSITORY)).hexdigest()[:12]
+    home = CACHE / "checkouts" / short_digest(REPOSITORY)
     installed = _cached(home / OURS, recipe, lambda directory: _install(files, base.python, directory))
 
     def strip(directory: Path) -> dict[str, str]:
@@ -169,7 +170,7 @@ def _build_java(directory: Path) -> dict[str, str]:
     pom = shutil.copy(APPS / "streams" / "pom.xml", directory)  # Maven writes beside its pom.
     jars = directory / "jars"
     _run("mvn", "-B", "-q", "-f", pom, "dependency:copy-dependencies", f"-DoutputDirectory={jars}")
-    _run("javac", "--release", "17", "-cp", jars / "*", "-d", directory, APPS / "streams" / "StreamsApp.java")
+    _run("javac", "--release", "17", "-cp", jars / "*", "-d", directory, *(APPS / "streams").glob("*.java"))
     streams = next(jars.glob("kafka-streams-*.jar")).stem.removeprefix("kafka-streams-")
     return {"java": _run("java", "--version").split()[1], "kafka-streams": streams}
 

@@ -1,6 +1,5 @@
 """Input topics, which can stay on a broker from one benchmark to the next."""
 
-import hashlib
 import pickle
 import random
 from array import array
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from benchmarks.cache import CACHE, locked
+from benchmarks.cache import CACHE, locked, short_digest
 from benchmarks.errors import Failure
 from benchmarks.topics import Broker
 from benchmarks.workloads import DRAWS, Input
@@ -86,7 +85,7 @@ class KeptFeed(Feed):
 
     def __init__(self, broker: Broker, shape: Input) -> None:
         super().__init__(broker, shape)
-        self.topic = KEPT_PREFIX + hashlib.sha256(repr(shape).encode()).hexdigest()[:12]
+        self.topic = KEPT_PREFIX + short_digest(shape)
         self._file = _memories(broker) / self.topic
 
     def fill(self, records: int) -> bool:
@@ -114,4 +113,4 @@ def delete_kept(broker: Broker) -> None:
 
 
 def _memories(broker: Broker) -> Path:
-    return CACHE / "inputs" / hashlib.sha256(broker.address.encode()).hexdigest()[:12]
+    return CACHE / "inputs" / short_digest(broker.address)

@@ -11,6 +11,7 @@ BLOCKS = {
     "conditions": tables.conditions,
     "peers-ahead": tables.peers_ahead,
     "targets": tables.targets,
+    "events": tables.events,
     "comparisons": tables.comparisons,
     "details": tables.details,
 }

@@ -3,12 +3,20 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+from benchmarks.events.catalog import EVENT_TARGETS, PEERS
 from benchmarks.results import Results
 from benchmarks.targets import COMPARISONS, TARGETS, Target
-from benchmarks.workloads import CONTENDERS, FRAMEWORKS, HEADLINE, OURS, WORKLOADS
+from benchmarks.workloads import CONTENDERS, FRAMEWORKS, HEADLINE, OURS, RELEASE, WORKLOADS
 
 PRODUCTS = (OURS, "floor", "confluent", *FRAMEWORKS)
 UNITS = {"rate": "/s", "p99_ms": " ms p99", "repeated": " repeats", "restore_s": " s"}
+EVENT_UNITS = {
+    "pause_s": " s pause",
+    "steady_s": " s steady wait",
+    "took_s": " s in all",
+    "internal": " internal records for each input",
+    "internal_idle": " a second when idle",
+}
 NOTHING = "Nothing has been measured yet."
 
 
@@ -22,7 +30,7 @@ def main_metric(workload: str) -> str:
 
 
 def describe_run(run: dict[str, float]) -> str:
-    units = UNITS | {"cpu_us": " µs CPU", "memory_mb": " MB", "verified": " verified"}
+    units = UNITS | EVENT_UNITS | {"cpu_us": " µs CPU", "memory_mb": " MB", "verified": " verified"}
     return ", ".join(figure(run[metric]) + unit for metric, unit in units.items() if metric in run)
 
 
@@ -50,6 +58,28 @@ def verdicts(judged: Iterable[Target], results: Results) -> str:
         measured = "" if value is None else f"{figure(value)} {target.unit}".strip()
         rows.append([target.title, _bound(target), measured, target.verdict(results)])
     return _table(["Measure", "Target", "Measured", "Verdict"], rows, text=4) if rows else ""
+
+
+def events(results: Results) -> str:
+    rows = []
+    for target in EVENT_TARGETS:
+        ours, *others = (_event_cell(results, target, contender) for contender in (OURS, RELEASE, *PEERS))
+        rows.append([target.title, _bound(target), target.verdict(results), ours, *others])
+    labels = [CONTENDERS[contender].label for contender in (OURS, RELEASE, *PEERS)]
+    measured = [at for at in range(3 + len(labels)) if any(row[at] for row in rows)]
+    head, *rows = ([row[at] for at in measured] for row in (["Event", "Target", "Verdict", *labels], *rows))
+    return _table(head, rows, text=3)
+
+
+def _event_cell(results: Results, target: Target, contender: str) -> str:
+    event = target.rows[0][0]
+    if results.failure(event, contender):
+        return "failed"
+    median = results.median(target.metric, event, contender)
+    if median is None:
+        return ""
+    note = ", no standby" if results.median("standbys", event, contender) == 0 else ""
+    return f"{figure(median)} {target.unit}".strip() + note
 
 
 def peers_ahead(results: Results) -> str:
@@ -88,7 +118,7 @@ def conditions(results: Results) -> str:
         "Date": {row["date"] for row in rows},
         "Machine": {row["machine"] for row in rows},
         "Kafka": {row["kafka"] for row in rows},
-        "Length of a run": {f"{row['seconds']:g} s" for row in rows},
+        "Length of a run": {f"{row['seconds']:g} s" for row in rows if "seconds" in row},
         "Versions": versions,
     }
     return "\n".join(f"- {name}: {', '.join(sorted(found))}" for name, found in facts.items()) if rows else NOTHING

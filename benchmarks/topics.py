@@ -48,6 +48,11 @@ class Broker:
         except KafkaException as error:
             raise Failure("cannot reach the broker", f"Check --brokers: {address} gave {error}") from None
 
+    def advertised(self) -> str:
+        """The nodes as Kafka names them. A proxy must know them so, or clients would get past it."""
+        nodes = self._admin.list_topics(timeout=TIMEOUT).brokers.values()
+        return ",".join(f"{node.host}:{node.port}" for node in nodes)
+
     def new_name(self) -> str:
         return f"{self.prefix}-{next(self._serials):04d}"
 
@@ -85,17 +90,27 @@ class Broker:
         wanted = {TopicPartition(topic, partition): OffsetSpec.latest() for partition in range(partitions)}
         return sum(end.result(TIMEOUT).offset for end in self._admin.list_offsets(wanted).values())
 
+    def total_length(self, name: str) -> int:
+        """Of all the topics with `name` in them."""
+        topics = self._admin.list_topics(timeout=TIMEOUT).topics
+        return sum(self.length(topic, len(about.partitions)) for topic, about in topics.items() if name in topic)
+
     def committed(self, group: str, topic: str, partitions: int) -> list[int]:
         wanted = ConsumerGroupTopicPartitions(group, [TopicPartition(topic, each) for each in range(partitions)])
         found = self._admin.list_consumer_group_offsets([wanted])[group].result(TIMEOUT).topic_partitions
         return [max(0, each.offset) for each in sorted(found, key=lambda each: each.partition)]
 
-    def read(self, topic: str, partitions: int, isolation: str = "read_committed") -> Iterator[list[Any]]:
+    def consumer(self, topic: str, partitions: int, isolation: str = "read_committed") -> Consumer:
+        """Reads the whole topic from its start, and reports the end of each partition."""
         settings = {"group.id": self.prefix, "enable.auto.commit": False, "isolation.level": isolation}
         tuning = {"enable.partition.eof": True, "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 5}
         consumer = Consumer(self._config | settings | tuning)
+        consumer.assign([TopicPartition(topic, partition, 0) for partition in range(partitions)])
+        return consumer
+
+    def read(self, topic: str, partitions: int, isolation: str = "read_committed") -> Iterator[list[Any]]:
+        consumer = self.consumer(topic, partitions, isolation)
         try:
-            consumer.assign([TopicPartition(topic, partition, 0) for partition in range(partitions)])
             unread, deadline = set(range(partitions)), time.monotonic() + TIMEOUT
             while unread:
                 if messages := consumer.consume(10_000, timeout=0.05):

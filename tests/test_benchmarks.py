@@ -2,9 +2,11 @@ import random
 
 import pytest
 
-from benchmarks import arguments, feeds, report
+from benchmarks import arguments, feeds, report, tables
 from benchmarks.environments import copy_uncompiled
 from benchmarks.errors import Failure
+from benchmarks.events.catalog import EVENT_TARGETS, EVENTS
+from benchmarks.events.probes import Answer, Ledger
 from benchmarks.rates import cpu_per_record, measured_span, percentile
 from benchmarks.results import Results, faults_in
 from benchmarks.schedule import Options, interleave
@@ -61,6 +63,12 @@ def test_a_slow_first_third_is_left_out():
 def test_bursts_are_counted_with_the_time_that_they_took():
     appended = [second * 1000 for second in range(5) for _ in range(500)]
     assert measured_span(appended).rate == 500
+
+
+@pytest.mark.parametrize("stopped", [3010, 3099, 3150, 3550, 4001])
+def test_bursts_are_timed_whole_wherever_the_run_stops(stopped):
+    appended = [start + ms for start in range(0, 5000, 500) for ms in range(100) if start + ms <= stopped]
+    assert measured_span(appended).rate == 200
 
 
 @pytest.mark.parametrize("stopped", [8100, 9000, 11_900])
@@ -198,3 +206,45 @@ def test_a_kept_input_is_used_again_only_while_the_topic_matches(kafka, tmp_path
     assert third.fill(30)
     assert broker.length(third.topic, 2) == sum(third.sent) == 30
     feeds.delete_kept(broker)
+
+
+def test_the_longest_wait_is_of_the_probes_that_an_event_held_up():
+    ledger = Ledger(1)
+    for sent, answered in [(0, 9), (9, 14), (12, 14), (21, 40)]:
+        n = ledger.send(0, sent)
+        ledger.receive(0, Answer(n, n, worker=0), answered)
+    ledger.receive(0, Answer(1, 1, worker=1), 50)  # A repeat is not waited for.
+    assert ledger.longest_wait(10, 20) == 5
+    assert ledger.longest_wait(10, 20, since=10) == 4
+
+
+def test_an_event_is_over_only_when_every_partition_has_answered_without_a_gap():
+    ledger = Ledger(2)
+    for partition, sent in [(0, 1), (1, 1), (0, 3), (1, 3)]:
+        ledger.send(partition, sent)
+    for partition, n in [(0, 0), (0, 1), (1, 1)]:
+        ledger.receive(partition, Answer(n, n, worker=0), 4)
+    assert not ledger.answered_through(2)
+    ledger.receive(1, Answer(0, 0, worker=0), 5)
+    assert ledger.answered_through(2)
+    assert not ledger.answered_through(3)
+
+
+def test_an_answer_from_lost_or_doubled_state_is_noticed():
+    ledger = Ledger(1)
+    for seen in (0, 0, 3):
+        ledger.receive(0, Answer(ledger.send(0, 0), seen, worker=0), 1)
+    assert (ledger.undercounted, ledger.overcounted) == (1, 1)
+
+
+def test_every_event_has_a_target_and_a_name_of_its_own():
+    assert {event for target in EVENT_TARGETS for event, _ in target.rows} == EVENTS.keys()
+    assert not EVENTS.keys() & WORKLOADS.keys()
+
+
+def test_the_table_of_events_says_when_there_was_no_standby():
+    results = Results(None)
+    results.add("stop/asyncstreams", CONDITIONS, {"pause_s": 2.3, "standbys": 0})
+    results.add("stop/kafka-streams", CONDITIONS, {"pause_s": 0.4, "standbys": 1})
+    row = next(line for line in tables.events(results).splitlines() if "stops" in line)
+    assert [cell.strip() for cell in row.split("|")[3:-1]] == ["**missed**", "2.3 s, no standby", "0.4 s"]

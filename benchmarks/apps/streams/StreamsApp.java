@@ -31,46 +31,34 @@ public final class StreamsApp {
 
     static final ObjectReader READER = new ObjectMapper().readerFor(Job.class);
     static final ObjectWriter WRITER = new ObjectMapper().writerFor(Done.class);
-    static final long[] WAIT_MS = Arrays.stream(setting("WAITS").split(","))
+    static final long[] WAIT_MS = Arrays.stream(Launch.setting("WAITS").split(","))
             .mapToLong(seconds -> Math.round(1000 * Double.parseDouble(seconds)))
             .toArray();
 
     public static void main(String[] args) {
         StreamsBuilder builder = new StreamsBuilder();
-        KStream<String, Job> jobs = builder.stream(setting("SOURCE"), Consumed.with(Serdes.String(), Serdes.ByteArray()))
+        KStream<String, Job> jobs = builder
+                .stream(Launch.setting("SOURCE"), Consumed.with(Serdes.String(), Serdes.ByteArray()))
                 .mapValues(StreamsApp::decode);
-        KStream<String, Done> results = switch (setting("JOB")) {
+        KStream<String, Done> results = switch (Launch.setting("JOB")) {
             case "count" -> count(builder, jobs);
             case "window" -> window(jobs);
             default -> jobs.mapValues(StreamsApp::work);
         };
-        results.mapValues(StreamsApp::encode).to(setting("SINK"), Produced.with(Serdes.String(), Serdes.ByteArray()));
+        results.mapValues(StreamsApp::encode)
+                .to(Launch.setting("SINK"), Produced.with(Serdes.String(), Serdes.ByteArray()));
 
-        KafkaStreams streams = new KafkaStreams(builder.build(), config());
-        streams.setStateListener((state, previous) -> {
-            if (state == KafkaStreams.State.ERROR) {
-                Runtime.getRuntime().halt(1);
-            }
-        });
-        streams.start();
+        Launch.start(new KafkaStreams(builder.build(), config()));
     }
 
     static Properties config() {
         boolean waits = WAIT_MS[1] > 0;
-        int partitions = Integer.parseInt(setting("PARTITIONS"));
+        int partitions = Integer.parseInt(Launch.setting("PARTITIONS"));
         int threads = waits ? partitions : Math.min(partitions, Runtime.getRuntime().availableProcessors());
-        Properties config = new Properties();
-        config.put("application.id", setting("GROUP"));
-        config.put("bootstrap.servers", setting("BROKERS"));
-        config.put("state.dir", "state");
+        Properties config = Launch.commonConfig();
         config.put("num.stream.threads", threads);
-        config.put("commit.interval.ms", 1000);
-        config.put("consumer.heartbeat.interval.ms", 500);
         // A thread joins a rebalance only between polls, so slow records need short ones.
         config.put("consumer.max.poll.records", waits ? 20 : 5000);
-        config.put("producer.acks", "all");
-        config.put("producer.linger.ms", 20);
-        config.put("producer.batch.size", 256 * 1024);
         return config;
     }
 
@@ -136,9 +124,5 @@ public final class StreamsApp {
         } catch (IOException error) {
             throw new UncheckedIOException(error);
         }
-    }
-
-    static String setting(String name) {
-        return System.getenv("BENCH_" + name);
     }
 }

@@ -1,0 +1,1 @@
+"""What users see when workers come and go or the network fails: `python -m benchmarks events --help`."""
