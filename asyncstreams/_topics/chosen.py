@@ -25,9 +25,10 @@ class ChosenTopics:
         """Finds or makes the topic, and gives its partition count. After None, `check` raises the reason."""
         if topic in self._refusals:
             return None
-        counts = await self._broker.topics()
+        counts = await self._broker.topics([topic])
         if topic not in counts and not self._create:
-            self._refuse(topic, f"That topic does not exist, and create_topics is off.{nearest(topic, counts)}")
+            known = self._topics.configs.keys() | self._topics.layout.counts.keys()
+            self._refuse(topic, f"That topic does not exist, and create_topics is off.{nearest(topic, sorted(known))}")
             return None
         spec = self._topics.sink_spec(self._topics.layout, topic)
         try:

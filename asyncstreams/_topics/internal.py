@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from random import Random
 
 from asyncstreams._api.errors import AsyncStreamsError, BrokerError, UsageError
-from asyncstreams._broker.protocol import Broker, Partition, TopicSpec
+from asyncstreams._broker.protocol import Broker, Partition, Refused, TopicSpec
 from asyncstreams._config.settings import Settings, topic_name
 from asyncstreams._formats import manifest, names
 from asyncstreams._formats.manifest import Entry
@@ -22,6 +22,7 @@ KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1
 # A repartitioned record's timestamp is its event time, which a cluster's default of LogAppendTime would overwrite.
 _REPARTITIONED = KEPT | {"message.timestamp.type": "CreateTime"}
 _HEADROOM = 16_384  # For the headers that a dead letter or a parked record adds.
+_MAX_SIZE = "max.message.bytes"
 
 
 class InternalTopics:
@@ -37,6 +38,7 @@ class InternalTopics:
         self._random = random
         self._group = settings.group
         self._abandoned: dict[str, Entry] = {}
+        self._earlier: set[str] = set()  # The topics that the manifest names.
 
     async def prepare(self, now: int) -> None:
         """Every check that needs no new topic comes before anything is created."""
@@ -45,13 +47,16 @@ class InternalTopics:
                 "Records behind a key_by would count twice after a crash, since read_uncommitted also reads the app's "
                 "own aborted records. Leave isolation_level unset."
             )
-        existing = await self._broker.topics()
+        existing = await self._list()
         layout = self._lay_out(existing)
         layout.check_sources()
         specs = await self._specs(layout)
         counts = {spec.name: spec.partitions for spec in specs} | existing
         layout.check_partitions(counts)
         stored = await read_manifest(self._broker, self._group, existing)
+        self._earlier = {topic for name, entry in stored.items() for topic in (name, *entry.source.split())}
+        if unlisted := self._earlier - layout.named - existing.keys():
+            existing |= await self._broker.topics(unlisted)
         kept = {topic: entry for topic, entry in stored.items() if topic in existing}
         wanted = self._entries(layout, counts, kept)
         self._abandoned = deploy_checks.abandoned(kept, wanted)
@@ -71,7 +76,7 @@ class InternalTopics:
             await self._write_manifest(now)
         deploy_checks.warn_of_gaps(kept, wanted)
         made = {spec.name: counts.get(spec.name, spec.partitions) for spec in specs}
-        self.layout = self._lay_out(made | await self._broker.topics())
+        self.layout = self._lay_out(made | await self._list())
 
     def token(self, topic: str) -> str:
         """What a local copy of the changelog must be marked with. Its due times include the shift."""
@@ -84,7 +89,7 @@ class InternalTopics:
 
     async def refresh(self) -> bool:
         """Looks for new topics and partitions, and says whether the tasks have changed."""
-        old, found = self.layout, await self._broker.topics()
+        old, found = self.layout, await self._list()
         self._lay_out(found).check_sources()
         # A broker that lags may not know a topic yet. One that is really gone fails when it is written to.
         counts = {topic: count for topic, count in old.counts.items() if names.is_internal(self._group, topic)} | found
@@ -108,7 +113,7 @@ class InternalTopics:
             lines = "".join(f"\n  {_describe(spec)}" for spec in missing)
             raise BrokerError(f"create_topics is off, and these topics are missing. Create them:{lines}")
         if missing:
-            await self._broker.create_topics(missing)
+            await self._create(missing)
             log.info("Created %s", ", ".join(spec.name for spec in missing))
         for spec in specs:
             if grow and existing.get(spec.name, spec.partitions) < spec.partitions:
@@ -127,14 +132,50 @@ class InternalTopics:
         config = KEPT | await self._roomy(layout, topics)
         return [TopicSpec(names.replay(self._group, topic), counts[topic], config) for topic in topics]
 
+    async def _list(self) -> dict[str, int]:
+        """The app's topics. All of a large cluster's are listed only for a pattern, or to suggest a missing source."""
+        bare = self._lay_out({})
+        if not bare.has_patterns:
+            found = await self._broker.topics(bare.named | self._earlier | self.configs.keys())
+            if all(topic in found for topic in bare.sources):
+                return found
+        return await self._broker.topics()
+
+    async def _create(self, specs: list[TopicSpec]) -> None:
+        """A managed service caps message size, and a source may be at the cap already."""
+        try:
+            await self._broker.create_topics(specs)
+        except Refused as refusal:
+            if _MAX_SIZE not in str(refusal):
+                raise
+            for spec in specs:
+                await self._create_within_cap(spec)
+
+    async def _create_within_cap(self, spec: TopicSpec) -> None:
+        try:
+            await self._broker.create_topics([spec])
+        except Refused as refusal:
+            if _MAX_SIZE not in str(refusal) or _MAX_SIZE not in spec.config:
+                raise
+            size = int(spec.config[_MAX_SIZE]) - _HEADROOM
+            await self._broker.create_topics([spec._replace(config={**spec.config, _MAX_SIZE: str(size)})])
+            log.warning(
+                "%s takes messages of %d bytes, which is no more than its source does. A record within %d bytes of "
+                "that may not fit with the headers that are added to it. %s",
+                spec.name,
+                size,
+                _HEADROOM,
+                refusal,
+            )
+
     def _lay_out(self, counts: Mapping[str, int]) -> Layout:
         return Layout(self.plan, self._settings, counts)
 
     async def _roomy(self, layout: Layout, topics: list[str]) -> dict[str, str]:
         """The setting for a topic that must take any record of `topics`, and some headers."""
         sources = [topic for topic in topics if topic in layout.counts]
-        sizes = [int((await self.config(topic))["max.message.bytes"]) for topic in sources]
-        return {"max.message.bytes": str(min(max(sizes, default=1 << 20) + _HEADROOM, 2**31 - 1))}
+        sizes = [int((await self.config(topic))[_MAX_SIZE]) for topic in sources]
+        return {_MAX_SIZE: str(min(max(sizes, default=1 << 20) + _HEADROOM, 2**31 - 1))}
 
     async def _specs(self, layout: Layout) -> list[TopicSpec]:
         settings, counts = self._settings, dict(layout.counts)
@@ -209,7 +250,7 @@ async def read_latest(broker: Broker, topic: str) -> dict[bytes, bytes]:
 
 def _check_config(spec: TopicSpec, config: Mapping[str, str]) -> None:
     for setting, value in spec.config.items():
-        if setting != "max.message.bytes" and config.get(setting, value) != value:
+        if setting != _MAX_SIZE and config.get(setting, value) != value:
             lost = "event time" if setting == "message.timestamp.type" else "records"
             raise BrokerError(
                 f"The internal topic {spec.name} has {setting}={config[setting]}, and would lose {lost}. "

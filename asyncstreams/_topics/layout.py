@@ -55,6 +55,26 @@ class Layout:
         return [topic for topic, feed in self.feeds.items() if not feed.replays]
 
     @property
+    def has_patterns(self) -> bool:
+        return any(entry.patterns for stage in self.plan.stages for _, entry in stage.entries)
+
+    @property
+    def sources(self) -> list[str]:
+        """The topics that must exist before the app starts."""
+        tables = [topic for node in self.plan.global_tables if node.input for topic in node.input.topics]
+        return [topic for topic in self.inputs if self.feeds[topic].input.kind != "repartition"] + tables
+
+    @property
+    def named(self) -> set[str]:
+        """Every topic that the plan gives the name of, whether or not it exists."""
+        group, dead_letter = self.group, self._settings.dead_letter
+        named = {*self.inputs, *self.sources, *self.plan.sinks, names.manifest(group), names.progress(group)}
+        named |= {names.replay(group, topic) for topic in self.inputs}
+        for stage, units in zip(self.plan.stages, self.units, strict=True):
+            named |= {topic for unit in units for topic in self.shelves(stage, unit[0]).values()}
+        return named | {dead_letter} if dead_letter else named
+
+    @property
     def fingerprint(self) -> str:
         """What two workers must agree on to share tasks."""
         stages = [
@@ -83,9 +103,7 @@ class Layout:
         return shelves
 
     def check_sources(self) -> None:
-        tables = [topic for node in self.plan.global_tables if node.input for topic in node.input.topics]
-        sources = [topic for topic in self.inputs if self.feeds[topic].input.kind != "repartition"]
-        for topic in sources + tables:
+        for topic in self.sources:
             if topic not in self.counts:
                 raise BrokerError(
                     f"The source topic {topic!r} does not exist on {self._settings.brokers}, or this client may not "

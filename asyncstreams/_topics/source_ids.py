@@ -44,7 +44,7 @@ class SourceIds:
 
     async def _note(self, found: dict[str, str]) -> None:
         broker = self._broker
-        if self._topic not in await broker.topics():
+        if self._topic not in await broker.topics([self._topic]):
             if not self._create:
                 raise Refused(
                     f"To prevent that, create --topic {self._topic} --partitions 1 --config cleanup.policy=compact"

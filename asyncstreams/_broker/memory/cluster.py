@@ -35,13 +35,15 @@ class MemoryCluster:
     """Nothing is deleted or compacted by age: call `trim` and `compact`.
 
     Kafka acknowledges a commit before it writes the markers. Set `marker_delay` to have a transaction's records and
-    offsets appear that many seconds late, or when its transactional id is next used.
+    offsets appear that many seconds late, or when its transactional id is next used. Set `message_cap` to refuse topics
+    with a higher `max.message.bytes`, as a managed service does.
     """
 
     def __init__(
         self, metadata_limit: int = 4096, max_message_bytes: int = 1048588, tombstones_kept: int = 86400
     ) -> None:
         self.marker_delay = 0.0
+        self.message_cap = 2**31 - 1
         self._metadata_limit = metadata_limit
         self._defaults = _DEFAULTS | {
             "max.message.bytes": str(max_message_bytes),
@@ -79,6 +81,8 @@ class MemoryCluster:
         self._check_name(name)
         if partitions < 1:
             raise Refused(f"topic {name} needs at least one partition, not {partitions}")
+        if int((config or {}).get("max.message.bytes", 0)) > self.message_cap:
+            raise Refused(f"topic {name} has a max.message.bytes above the limit of {self.message_cap}")
         self._configs[name] = self._defaults | dict(config or {})
         self._topics_made += 1
         self._ids[name] = self._topics_made.to_bytes(16, "little")
@@ -213,6 +217,9 @@ class MemoryCluster:
     def on_change(self, callback: Callable[[Partition], object]) -> Callable[[], None]:
         """Like `watch`, for anything that could be news to a reader at either isolation level."""
         return self._changes.add(callback)
+
+    def wake_readers(self, partition: Partition) -> None:
+        self._changes.tell(partition)
 
     def note_fetch(self, group: str, partition: Partition, position: int) -> None:
         self._fetch_positions[group, partition] = position
