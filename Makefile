@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 # The tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos simulate kafka-streams kafka-3.9 registry lowest
+.PHONY: demo test lint bench chaos simulate clusters kafka-streams kafka-3.9 registry lowest
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/asyncstreams run docs/examples/demo.py:topology --input docs/examples/tickets.jsonl --key customer
@@ -30,11 +30,14 @@ chaos: $(DEV)/.installed
 simulate: $(DEV)/.installed
 	$(DEV)/bin/python -m tests.simulation $(ARGS)
 
+clusters: $(DEV)/.installed
+	$(DEV)/bin/pytest -q -m slow $(ARGS)
+
 kafka-streams: $(DEV)/.installed
 	$(DEV)/bin/python -m tests.kafka_streams $(ARGS)
 
 kafka-3.9: $(DEV)/.installed
-	KAFKA_VERSION=3.9.2 $(DEV)/bin/pytest -q -n 3 -m kafka $(ARGS)
+	KAFKA_VERSION=3.9.2 $(DEV)/bin/pytest -q -n 3 -m "kafka and not slow" $(ARGS)
 
 registry: $(DEV)/.installed
 	TEST_REAL_REGISTRY=1 $(DEV)/bin/pytest -q tests/serdes/test_registry_contract.py $(ARGS)

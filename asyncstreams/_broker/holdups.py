@@ -39,10 +39,13 @@ class Holdups:
         trouble.until = max(trouble.until, now + lasting + _FORGOTTEN_AFTER)
         trouble.counts = now - trouble.since >= _PATIENCE[kind]
         if trouble.counts:
-            self.warn((kind, subject), message)
+            self.warn((kind, subject.topic if isinstance(subject, Partition) else subject), message)
 
-    def clear(self, kind: HoldupKind, subject: Hashable) -> None:
-        self._troubles.pop((kind, subject), None)
+    def clear(self, subject: Hashable) -> None:
+        """A request has got through."""
+        if self._troubles:
+            for kind in _PATIENCE:
+                self._troubles.pop((kind, subject), None)
 
     def current(self) -> list[Holdup]:
         now = asyncio.get_running_loop().time()
@@ -63,8 +66,8 @@ class Holdups:
 
     def note_replicas(self, partition: Partition, answer: str, lasting: float = 0) -> None:
         message = f"{partition} has too few in-sync replicas to take a write ({answer}). Bring its brokers back."
-        self.note("replicas", partition.topic, message, lasting)
+        self.note("replicas", partition, message, lasting)
 
     def note_leader(self, partition: Partition, answer: str) -> None:
         message = f"{partition} has no leader, or a stale one ({answer}). Check that its brokers reach the controller."
-        self.note("leader", partition.topic, message)
+        self.note("leader", partition, message)

@@ -236,7 +236,10 @@ class Broker(Protocol):
     async def start_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]: ...
 
     async def end_offsets(self, partitions: Collection[Partition], *, committed: bool) -> dict[Partition, int]:
-        """With `committed`, an open transaction holds the end back."""
+        """With `committed`, an open transaction holds the end back.
+
+        Here and in `committed`, a node that is cut off from its cluster is not believed, if it knows of any other.
+        """
 
     async def committed(
         self, partitions: Collection[Partition], *, settled: bool = False

@@ -105,6 +105,15 @@ def _listen_address(value: object, what: str) -> str:
     return f"{host or '127.0.0.1'}:{port}"
 
 
+def _extensions(value: object, what: str) -> str:
+    """The syntax is that of RFC 7628, which reserves the name auth."""
+    pairs = [f"{name}={text}" for name, text in value.items()] if isinstance(value, Mapping) else None
+    pairs = pairs or [pair.strip() for pair in _text(value, what).split(",")]
+    if not all(re.fullmatch(r"(?!auth=)[A-Za-z]+=[ -+\--~]+", pair) for pair in pairs):
+        raise UsageError(f"{what} must be NAME=VALUE, or several with commas between them. A name has only letters")
+    return ",".join(pairs)
+
+
 def _function(value: object, what: str) -> object:
     if not callable(value):
         raise UsageError(f"{what} must be an async function, given in code")
@@ -173,6 +182,7 @@ class Settings:
     )
     sasl_username: str | None = _setting(None, _text, "the SASL user")
     sasl_password: str | None = _setting(None, _text, "the SASL password", secret=True)
+    sasl_extensions: str | None = _setting(None, _extensions, "NAME=VALUE pairs to send with an OAuth token")
 
     oauth_token: Callable[[], Awaitable[str]] | None = _setting(None, _function, "returns a token", secret=True)
     clients: Any = _setting(None, _clients, "makes the aiokafka clients", secret=True)

@@ -11,12 +11,14 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from aiokafka.protocol.admin import SaslAuthenticateRequest
 from confluent_kafka import admin as confluent
 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.kafka import KafkaBroker
+from asyncstreams._broker.kafka.connection import Connection
 from asyncstreams._broker.protocol import Committed, Partition, Refused, TopicSpec, Unavailable
-from asyncstreams._config.settings import Settings
+from asyncstreams._config.settings import Settings, parse
 from tests.broker.test_contract_support import Rig, becomes, kafka_rig, outgoing
 from tests.support.kafka import free_port
 
@@ -121,6 +123,29 @@ async def test_transactions_outlast_the_session_of_a_token(node, pem, unique):
         await asyncio.sleep(3)  # The broker now closes each connection at its next request.
         await producer.commit({})
         await becomes(lambda: rig.broker.end_offsets([partition], committed=True), {partition: 2})
+
+
+async def test_extensions_are_sent_with_the_token(node, pem, unique, monkeypatch):
+    logins, send = [], Connection.send
+
+    def note(connection, request):
+        if isinstance(request, SaslAuthenticateRequest):
+            logins.append(request.prepare(connection._versions).encode())
+        return send(connection, request)
+
+    monkeypatch.setattr(Connection, "send", note)
+    settings = parse({"sasl_extensions": {"logicalCluster": "lkc-1", "identityPoolId": "pool=2"}})
+    settings |= {"ssl_cafile": pem("server.crt"), "oauth_token": token()}
+    async with connected(node.addresses["SASL"], unique, settings) as rig:
+        await rig.topic()
+    assert logins
+    assert all(login.endswith(b"\1logicalCluster=lkc-1\1identityPoolId=pool=2\1\1") for login in logins)
+
+
+@pytest.mark.parametrize("given", ["pool", "auth=x", "a-b=c", "a=b\1auth=c", "a=b,", {"a": "b,c"}, 7])
+def test_extensions_that_cannot_be_sent_are_rejected(given):
+    with pytest.raises(UsageError, match="sasl_extensions must be"):
+        parse({"sasl_extensions": given})
 
 
 TRUST = {"ssl_cafile": "server.crt"}
@@ -278,6 +303,7 @@ MISUSED = {
     "OAUTHBEARER needs oauth_token": {"sasl_mechanism": "OAUTHBEARER"},
     "oauth_token alone": LOGIN | {"oauth_token": token()},
     "sasl_mechanism is PLAIN": {"sasl_mechanism": "PLAIN", "oauth_token": token()},
+    "sasl_extensions is set": LOGIN | {"sasl_extensions": "a=b"},
     "has no SASL": LOGIN | {"security_protocol": "SSL"},
     "has no TLS": TRUST | {"security_protocol": "PLAINTEXT"},
     "ssl_keyfile needs ssl_certfile": {"ssl_keyfile": "client.key"},

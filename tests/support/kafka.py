@@ -137,7 +137,7 @@ class Cluster:
 
     def reunite(self):
         for proxy in self._to_controllers.values():
-            proxy.mend()
+            proxy.mend(reset=True)
 
     def freeze(self, node=0):
         """Suspends the node: its sockets stay open and nothing is answered."""

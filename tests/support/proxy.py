@@ -76,9 +76,16 @@ class Proxy:
         self._cut |= set(nodes or range(len(self._targets)))
         self.silence(*nodes)
 
-    def mend(self):
-        """New connections work again. Those that went silent stay so."""
-        self._cut = set()
+    def mend(self, *, reset=False):
+        """New connections work again. Those that went silent stay so, or are broken off with `reset`."""
+
+        async def apply():
+            self._cut = set()
+            for pipe in list(self._pipes):
+                if reset and pipe.silent:
+                    pipe.abort()
+
+        self._await(apply())
 
     @contextmanager
     def black_hole(self, *nodes):

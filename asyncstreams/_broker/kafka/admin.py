@@ -206,6 +206,8 @@ class Admin:
                     if unknown_since and time.monotonic() - unknown_since > _NEWS_TRAVELS:
                         name = error.args[0] if error.args else "the topic"
                         raise Refused(f"Cannot {doing}: {name} does not exist.") from error
+                    if not new:
+                        self._note(error)
                 self._link.cluster.refresh_soon()
                 await backoff.wait()
 
@@ -215,6 +217,10 @@ class Admin:
             return await call(repeat(), doing, self.deadline, topic_acl=topic_acl)
         except Unavailable as timeout:
             raise (last or timeout) from (last or timeout).__cause__
+
+    def _note(self, error: Any) -> None:
+        if error.args and isinstance(partition := error.args[0], Partition):
+            self._link.holdups.note_leader(partition, codes.name(error.errno))
 
     async def _coordinator(self) -> int:
         return await self._link.cluster.coordinator(CoordinationType.GROUP, self.group)

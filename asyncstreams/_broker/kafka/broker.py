@@ -38,6 +38,7 @@ class KafkaBroker(Admin):
             "bootstrap_servers": settings.brokers,
             "client_id": f"asyncstreams-{settings.group}",
             "request_timeout_ms": _REBALANCE_TIMEOUT_MS + 10_000,
+            "connections_max_idle_ms": 180_000,  # Cloud load balancers forget a connection after four idle minutes.
             "retry_backoff_ms": 50,
         } | security_config(settings)
 

@@ -33,7 +33,13 @@ class Connection(AIOKafkaConnection):  # type: ignore[misc]
     on_silence: Callable[[], None]
     _renew_at = math.inf
     _silence = 0.0
-    _received = _unwritten = 0
+    _unwritten = 0
+
+    def __init__(self, host: str, port: int, **arguments: Any) -> None:
+        super().__init__(host, port, **arguments)
+        self._chunks: list[memoryview] = []  # What has come of an answer, or of the size that goes before it.
+        self._missing = INT.size
+        self._in_answer = False
 
     @property
     def load(self) -> int:
@@ -74,11 +80,10 @@ class Connection(AIOKafkaConnection):  # type: ignore[misc]
 
     def is_overdue(self, elapsed: float) -> bool:
         """Counts `elapsed` seconds as silence unless bytes have moved, and says whether there has been too much."""
-        received = len(self._reader._buffer)
         unwritten = self._writer.transport.get_write_buffer_size()
-        if received != self._received or unwritten < self._unwritten:
+        if unwritten < self._unwritten:
             self._note_life()
-        self._received, self._unwritten = received, unwritten
+        self._unwritten = unwritten
         if not self._requests or time.monotonic() < self.muted_until:
             return False
         self._silence += elapsed
@@ -107,10 +112,32 @@ class Connection(AIOKafkaConnection):  # type: ignore[misc]
         self.doubted = False
         self._silence = 0.0
 
+    def _create_reader_task(self) -> Any:
+        """The task is left only to notice the end. Its stream would copy a large answer several times over."""
+        self._reader.feed_data = self._receive
+        return super()._create_reader_task()
+
+    def _receive(self, data: bytes) -> None:
+        self._note_life()
+        rest = memoryview(data)
+        while len(rest) >= self._missing and self._reader:
+            whole = b"".join((*self._chunks, rest[: self._missing]))
+            rest = rest[self._missing :]
+            self._chunks.clear()
+            self._in_answer = not self._in_answer
+            self._missing = int.from_bytes(whole) if self._in_answer else INT.size
+            if not self._in_answer:
+                try:
+                    self._handle_frame(whole)
+                except Exception as error:  # This is no Kafka, or it answered what was not asked.
+                    self.close(CloseReason.OUT_OF_SYNC, error)
+        if rest:
+            self._chunks.append(rest)
+            self._missing -= len(rest)
+
     def _handle_frame(self, frame: bytes) -> None:
         _, request, answer = self._requests[0]
         super()._handle_frame(frame)
-        self._note_life()
         if answer.cancelled() or answer.exception():
             return
         if lifetime_ms := getattr(answer.result(), "session_lifetime_ms", 0):

@@ -222,6 +222,8 @@ class Fetcher:
             return
         committed = self.options.isolation_level == READ_COMMITTED
         known_end, feed.end = feed.end, max(feed.end, stable if committed else high_watermark)
+        if feed.failures:
+            self._pool.holdups.clear(feed.partition)
         feed.answered, feed.failures = now, 0
         feed.state.highwater, feed.state.lso = high_watermark, stable
         if data:
@@ -249,7 +251,7 @@ class Fetcher:
         if code in codes.WRONG_LEADER:
             self._pool.holdups.note_leader(feed.partition, codes.name(code))
         else:
-            self._pool.holdups.note("error", feed.partition.topic, f"{error} Trying again.")
+            self._pool.holdups.note("error", feed.partition, f"{error} Trying again.")
         self._cluster.refresh_soon()
 
 

@@ -53,9 +53,6 @@ class Lookups:
         asking = [self._ask_leader(leader, which, committed, topics) for leader, topics in wanted.items()]
         for answers in await asyncio.gather(*asking):
             found |= answers
-        for partition, answer in found.items():
-            if isinstance(answer, errors.BrokerResponseError) and answer.errno in codes.WRONG_LEADER:
-                self._link.holdups.note_leader(partition, codes.name(answer.errno))
         return found
 
     async def _ask_leader(
@@ -66,7 +63,7 @@ class Lookups:
         except errors.KafkaError as error:
             return {Partition(topic, number): error for topic, wanted in topics.items() for number, _ in wanted}
         return {
-            Partition(topic, number): codes.error(code, topic) if code else offset
+            Partition(topic, number): _error(code, Partition(topic, number)) if code else offset
             for (topic, number), code, offset in response.partitions
         }
 
@@ -82,6 +79,10 @@ class Lookups:
                 else:
                     found[partition] = codes.error(code, topic) if code else Committed(offset, metadata or "")
         return found
+
+
+def _error(code: int, partition: Partition) -> Any:
+    return codes.error(code, partition if code in codes.WRONG_LEADER else partition.topic)
 
 
 def _pick(partitions: Collection[Partition], found: Mapping[Partition, T | Exception]) -> dict[Partition, T]:

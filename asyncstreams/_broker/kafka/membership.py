@@ -181,6 +181,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                 continue
             try:
                 await coordinator._do_commit_offsets(assignment, offsets)
+                self.fetching.link.holdups.clear("commits")
                 return
             except _MOVED_ON:
                 break

@@ -27,6 +27,7 @@ from asyncstreams._broker.kafka.coalesce import Coalescer
 from asyncstreams._broker.kafka.diagnosis import bootstrap
 from asyncstreams._broker.kafka.pool import Pool
 from asyncstreams._broker.kafka.views import FindCoordinators, Leadership, Metadata, TopicView, View
+from asyncstreams._broker.protocol import Partition
 
 LOOKUP = "lookup"  # The lane of the requests that a node answers from memory.
 _ASKED, _HEARD = 3, 2
@@ -99,7 +100,7 @@ class ClusterState:
             code = self.topics[topic].code if topic in self.topics else codes.NO_LEADER
             raise codes.error(code, topic) if code else codes.error(codes.UNKNOWN_TOPIC, f"{topic}[{number}]")
         if found.leader < 0:
-            raise codes.error(codes.NO_LEADER, f"{topic}[{number}]")
+            raise codes.error(codes.NO_LEADER, Partition(topic, number))
         return found
 
     def any_node(self) -> int:

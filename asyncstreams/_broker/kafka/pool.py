@@ -126,7 +126,7 @@ class Pool:
         connection.on_throttle = partial(self._note_throttle, node)
         lane.connections.append(connection)
         self.failing.pop(node, None)
-        self.holdups.clear("network", (broker.host, broker.port))
+        self.holdups.clear((broker.host, broker.port))
         return True
 
     def _note_failure(self, broker: Any, error: Exception) -> None:

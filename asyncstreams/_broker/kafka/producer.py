@@ -44,6 +44,9 @@ class KafkaProducer:
         self._link = Link(inner.client, sessions)
         self._sender = Sender(inner, self._link, compressor)
         self._admin = admin
+        # aiokafka lists a topic's partitions three times for each batch, to check what `_prepare` has.
+        choose = inner._partition
+        inner._partition = lambda topic, number, *record: choose(topic, number, *record) if number is None else number
         self._batch_bytes: int = inner._message_accumulator._batch_size
         self._codec: int = inner._message_accumulator._compression_type
         self._limits: dict[str, int] = {}  # The max.message.bytes that the last batches were built for.

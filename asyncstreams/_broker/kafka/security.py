@@ -13,7 +13,7 @@ from asyncstreams._broker.protocol import Unavailable
 from asyncstreams._config.settings import Settings
 
 _TLS = ("ssl_cafile", "ssl_certfile", "ssl_keyfile", "ssl_password")
-_SASL = ("sasl_mechanism", "sasl_username", "sasl_password", "oauth_token")
+_SASL = ("sasl_mechanism", "sasl_username", "sasl_password", "sasl_extensions", "oauth_token")
 
 
 def security_config(settings: Settings) -> dict[str, Any]:
@@ -39,9 +39,11 @@ def _sasl_config(settings: Settings) -> dict[str, Any]:
             raise UsageError("OAUTHBEARER needs oauth_token: an async function, given in code, that returns a token.")
         if settings.sasl_username or settings.sasl_password:
             raise UsageError("OAUTHBEARER uses oauth_token alone. Unset sasl_username and sasl_password.")
-        return {"sasl_mechanism": mechanism, "sasl_oauth_token_provider": _Tokens(settings.oauth_token)}
-    if settings.oauth_token:
-        raise UsageError(f"oauth_token is set, but sasl_mechanism is {mechanism}. Unset one of them.")
+        tokens = _Tokens(settings.oauth_token, settings.sasl_extensions)
+        return {"sasl_mechanism": mechanism, "sasl_oauth_token_provider": tokens}
+    for name in ("oauth_token", "sasl_extensions"):
+        if getattr(settings, name):
+            raise UsageError(f"{name} is set, but sasl_mechanism is {mechanism}. Unset one of them.")
     if missing := [name for name in ("sasl_username", "sasl_password") if not getattr(settings, name)]:
         raise UsageError(f"SASL {mechanism} needs {' and '.join(missing)}.")
     return {
@@ -92,8 +94,12 @@ class TokenExchange(OAuthAuthenticator):  # type: ignore[misc]
 
 
 class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
-    def __init__(self, fetch: Callable[[], Awaitable[str]]) -> None:
+    def __init__(self, fetch: Callable[[], Awaitable[str]], extensions: str | None) -> None:
         self._fetch = fetch
+        self._extensions = dict(pair.split("=", 1) for pair in extensions.split(",")) if extensions else {}
+
+    def extensions(self) -> dict[str, str]:
+        return self._extensions
 
     async def token(self) -> str:
         try:

@@ -44,6 +44,7 @@ class _Queue:
     sent: int = 0  # How many of them are on their way to `node`.
     node: int = -1
     failed: bool = False  # Whether one of those must be sent again, and so all behind it.
+    set_back: bool = False  # Whether a holdup may have been noted for it.
 
 
 class Sender:
@@ -231,6 +232,8 @@ class Sender:
                 raise error
             self._setback(partition, error)
             return False
+        if queue.set_back:
+            self._link.holdups.clear(partition)
         queue.batches.popleft().done(*placement)
         queue.sent -= 1
         self._acknowledged[partition] = time.monotonic()
@@ -241,12 +244,14 @@ class Sender:
     def _setback(self, partition: Any, error: Any) -> None:
         self.last_error = error
         self._link.cluster.refresh_soon()
+        self._queues[partition].set_back = True
+        where = Partition(*partition)
         holdups, answer = self._link.holdups, codes.name(error.errno)
         if error.errno in codes.TOO_FEW_REPLICAS:
-            holdups.note_replicas(Partition(*partition), answer)
+            holdups.note_replicas(where, answer)
         elif error.errno == codes.TIMED_OUT:
-            holdups.note_replicas(Partition(*partition), answer, _REPLICATION_TIMEOUT)
+            holdups.note_replicas(where, answer, _REPLICATION_TIMEOUT)
         elif error.errno in codes.WRONG_LEADER:
-            holdups.note_leader(Partition(*partition), answer)
+            holdups.note_leader(where, answer)
         else:
-            holdups.note("error", partition.topic, f"Kafka keeps answering {answer} to writes to {partition.topic}.")
+            holdups.note("error", where, f"Kafka keeps answering {answer} to writes to {where}.")

@@ -4,6 +4,7 @@ aiokafka's transaction manager still says what is due. Its sender waits a flat 2
 still ending, retries all else at a flat rate, and dies of any code that it does not know.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -27,6 +28,7 @@ from asyncstreams._broker.protocol import Unavailable
 
 _LANE = "transaction"
 _FIRST_PAUSE = 0.001  # Markers are written within a few milliseconds of a commit.
+_ROUTINE = 1.0  # Seconds of retries that are no news.
 
 
 class Transactions:
@@ -80,6 +82,7 @@ class Transactions:
 
     async def _ask(self, request: Any) -> Any:
         kind = CoordinationType.GROUP if isinstance(request, TxnOffsetCommitRequest) else CoordinationType.TRANSACTION
+        began = time.monotonic()
         backoff = Backoff(first=_FIRST_PAUSE)
         while True:
             try:
@@ -90,7 +93,7 @@ class Transactions:
                 if not isinstance(error, errors.ConcurrentTransactions):
                     self._coordinators.pop(kind, None)
                 self._on_retry(error)
-                if isinstance(error, errors.BrokerResponseError):
+                if isinstance(error, errors.BrokerResponseError) and time.monotonic() - began > _ROUTINE:
                     message = f"A producer's coordinator keeps answering {describe(error)}."
                     self._link.holdups.note("error", "transactions", message)
             await backoff.wait()

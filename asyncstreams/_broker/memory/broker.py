@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from asyncstreams._broker.memory.cluster import MemoryCluster
 from asyncstreams._broker.memory.consumer import MemoryConsumer
 from asyncstreams._broker.memory.cursor import Cursor, Sighting
-from asyncstreams._broker.memory.network import RETRY_BACKOFF, Link, Network
+from asyncstreams._broker.memory.network import RETRY_BACKOFF, SILENCE_TIMEOUT, Link, Network, StaleEnds
 from asyncstreams._broker.memory.producer import Lease, MemoryProducer
 from asyncstreams._broker.protocol import (
     Committed,
@@ -58,14 +58,45 @@ class MemoryBroker:
         """Holds requests, answers and deliveries until `thaw`, with no deadline. The session runs down meanwhile."""
         if not self._link.severed:
             self._link.freeze()
-            for consumer in self._consumers:
-                consumer.set_silent(True)
+            self._tell_group()
 
     def thaw(self) -> None:
         """Lets all that was held through. A member that was dropped goes on as a zombie until its next heartbeat."""
         self._link.thaw()
+        self._tell_group()
+
+    def silence(self) -> None:
+        """Every connection goes silent, and one timeout later new ones work. A commit sent meanwhile is lost."""
+        loop = asyncio.get_running_loop()
+        self._link.silent_until = loop.time() + SILENCE_TIMEOUT
+        self._tell_group()
+        loop.call_later(SILENCE_TIMEOUT + 0.001, self._tell_group)
+
+    def throttle(self, bytes_per_second: float | None) -> None:
+        """Sets this worker's `producer_byte_rate`, counted in keys and values, or lifts it."""
+        self._link.quota = bytes_per_second
+
+    def strand(self, partitions: Collection[Partition], *, believed: bool = False) -> None:
+        """Leaves this worker with leaders that are cut off from their cluster, until `reunite`.
+
+        Fetches see nothing that is written from now on, and writes and `end_offsets` fail. A leader that is
+        `believed`, because no other node contradicts it, gives its old ends as if they were current.
+        """
+        for partition in partitions:
+            log = self._cluster.log(partition)
+            ends = StaleEnds(log.end(committed=False), log.end(committed=True), believed)
+            self._link.stale_ends.setdefault(partition, ends)
+
+    def reunite(self) -> None:
+        stranded = list(self._link.stale_ends)
+        self._link.stale_ends.clear()
+        for partition in stranded:
+            self._link.holdups.clear(partition)
+            self._cluster.wake_readers(partition)
+
+    def _tell_group(self) -> None:
         for consumer in self._consumers:
-            consumer.set_silent(False)
+            consumer.set_silent(self._link.frozen or self._link.silent)
 
     # Clients
 
@@ -85,7 +116,7 @@ class MemoryBroker:
         if self._link.closed or self._link.severed:
             raise Unavailable("no consumer can be made: the connection is closed")
         consumer = MemoryConsumer(self._cluster, self._settings, self._link, member)
-        consumer.set_silent(self._link.frozen)
+        consumer.set_silent(self._link.frozen or self._link.silent)
         self._consumers.append(consumer)
         return consumer
 
@@ -103,7 +134,7 @@ class MemoryBroker:
     async def read(
         self, partition: Partition, start: int, end: int | None, *, committed: bool = True
     ) -> AsyncGenerator[Fetched, None]:
-        cursor = Cursor(self._cluster, partition, start, committed=committed)
+        cursor = Cursor(self._cluster, self._link, partition, start, committed=committed)
         while end is None or cursor.position < end:
             fetched = cursor.take(await self._next_sighting(cursor), self._batch_records, end)
             if fetched.out_of_range:
@@ -186,8 +217,15 @@ class MemoryBroker:
     async def end_offsets(self, partitions: Collection[Partition], *, committed: bool) -> dict[Partition, int]:
         wanted = sorted(partitions)
         return await self._link.request(
-            "end_offsets", lambda: {partition: self._cluster.end_offset(partition, committed) for partition in wanted}
+            "end_offsets", lambda: {partition: self._end_offset(partition, committed) for partition in wanted}
         )
+
+    def _end_offset(self, partition: Partition, committed: bool) -> int:
+        stale = self._link.stale_ends.get(partition)
+        if stale and stale.believed:
+            return stale.committed if committed else stale.uncommitted
+        self._link.require_leader(partition)
+        return self._cluster.end_offset(partition, committed)
 
     async def committed(
         self, partitions: Collection[Partition], *, settled: bool = False

@@ -43,7 +43,7 @@ class MemoryConsumer:
     def seek(self, partition: Partition, offset: int) -> None:
         if self._membership.holds(partition):
             committed = self._settings.isolation_level == "read_committed"
-            self._cursors[partition] = Cursor(self._cluster, partition, offset, committed=committed)
+            self._cursors[partition] = Cursor(self._cluster, self._link, partition, offset, committed=committed)
             self._cluster.note_fetch(self._settings.group, partition, offset)
             self.resume(partition)
 

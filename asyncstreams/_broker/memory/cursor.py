@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from asyncstreams._broker.memory.cluster import MemoryCluster
 from asyncstreams._broker.memory.log import Log
+from asyncstreams._broker.memory.network import Link
 from asyncstreams._broker.protocol import Fetched, Partition
 
 
@@ -16,14 +17,18 @@ class Sighting(NamedTuple):
     log: Log
     readable: int
     end: int  # As reported, which `expect_more` raises by one.
+    beyond: bool = False  # Whether a stale leader found the position past its end.
 
 
 class Cursor:
-    def __init__(self, cluster: MemoryCluster, partition: Partition, position: int, *, committed: bool) -> None:
+    def __init__(
+        self, cluster: MemoryCluster, link: Link, partition: Partition, position: int, *, committed: bool
+    ) -> None:
         self.partition = partition
         self.position = position
         self.reported_end: int | None = None
         self._cluster = cluster
+        self._link = link
         self._committed = committed
 
     def look(self) -> Sighting | None:
@@ -32,15 +37,19 @@ class Cursor:
         if log is None:
             return None
         readable = log.end(self._committed)
+        if stale := self._link.stale_ends.get(self.partition):
+            if stale.believed and self.position > stale.uncommitted:
+                return Sighting(log, self.position, self.position, beyond=True)
+            readable = min(readable, stale.committed if self._committed else stale.uncommitted)
         end = max(self.position, readable + log.expects_more)
         if readable > self.position or end != self.reported_end or not log.holds(self.position):
             return Sighting(log, readable, end)
         return None
 
     def take(self, sighting: Sighting, limit: int, before: int | None = None) -> Fetched:
-        log, readable, end = sighting
+        log, readable, end, beyond = sighting
         self.reported_end = end
-        if not log.holds(self.position):
+        if beyond or not log.holds(self.position):
             return Fetched(self.partition, [], self.position, end, out_of_range=True)
         stop = readable if before is None else min(readable, before)
         records, self.position = log.between(self.position, stop, limit, self._committed)

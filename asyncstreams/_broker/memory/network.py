@@ -1,6 +1,7 @@
 """The way between one worker and the cluster, and the hook through which a test disturbs it."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -10,6 +11,9 @@ from asyncstreams._broker.protocol import Partition, Unavailable
 T = TypeVar("T")
 
 RETRY_BACKOFF = 0.1
+SILENCE_TIMEOUT = 5.0
+_QUOTA_BURST = 1.0  # Seconds' worth of a quota that an idle client may use at once.
+_NEVER_REPEATED = ("commit", "send_offsets", "commit_transaction")
 
 Operation: TypeAlias = Literal[
     # A consumer's. It retries the first four by itself, and does without a `leave` that fails.
@@ -57,6 +61,14 @@ class Network(Protocol):
         """
 
 
+class StaleEnds(NamedTuple):
+    """Where a partition's log ended when its leader was cut off."""
+
+    uncommitted: int
+    committed: int
+    believed: bool
+
+
 class Link:
     """What all the clients of one `MemoryBroker` share."""
 
@@ -66,6 +78,10 @@ class Link:
         self.closed = False  # Nothing new is sent, but what the network holds can still land.
         self.severed = False  # Not even that, unless it `flushes`.
         self.flushes = False
+        self.silent_until = -math.inf
+        self.quota: float | None = None  # Bytes a second.
+        self.stale_ends: dict[Partition, StaleEnds] = {}
+        self._throttled_until = -math.inf
         self._thawed = asyncio.Event()
         self._thawed.set()
 
@@ -83,6 +99,27 @@ class Link:
         while self.frozen:
             await self._thawed.wait()
 
+    @property
+    def silent(self) -> bool:
+        return self.silent_until > asyncio.get_running_loop().time()
+
+    async def await_quota(self) -> None:
+        while self.quota and (remaining := self._throttled_until - asyncio.get_running_loop().time()) > 1e-6:
+            await asyncio.sleep(min(remaining, 1))
+
+    def charge(self, size: int) -> None:
+        """As in Kafka, a write of any size is taken, and the next one pays for it."""
+        if self.quota:
+            now = asyncio.get_running_loop().time()
+            self._throttled_until = max(self._throttled_until, now - _QUOTA_BURST) + size / self.quota
+            if self._throttled_until > now:
+                self.holdups.note_quota("writes", "producer_byte_rate", self._throttled_until - now)
+
+    def require_leader(self, partition: Partition) -> None:
+        if partition in self.stale_ends:
+            self.holdups.note_leader(partition, "UNKNOWN_LEADER_EPOCH")
+            raise Unavailable(f"{partition} has a stale leader")
+
     async def request(
         self,
         operation: Operation,
@@ -98,6 +135,10 @@ class Link:
             return effect()
 
         await asyncio.sleep(0)
+        if self.silent:
+            await asyncio.sleep(self.silent_until - asyncio.get_running_loop().time())
+            if operation in _NEVER_REPEATED:
+                raise Unavailable(f"{operation} got no answer: the connection went silent")
         await self.until_thawed()
         if self.closed or self.severed or (withdrawn and withdrawn()):
             raise Unavailable(f"{operation} failed: the connection is closed")

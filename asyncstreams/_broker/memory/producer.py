@@ -40,7 +40,7 @@ class MemoryProducer:
                 await asyncio.sleep(0)
                 return {}
             self._in_transaction = True
-            if self._link.network is None:
+            if self._link.network is None and not self._link.quota:
                 return await self._request("send", lambda: {to: self._append(to, batches[to]) for to in batches})
             return await self._send_apart(batches)
 
@@ -86,11 +86,15 @@ class MemoryProducer:
     async def _send_in_order(self, partition: Partition, records: Sequence[Outgoing]) -> int:
         for first in range(0, len(records), self._batch_records):
             batch = records[first : first + self._batch_records]
+            await self._link.await_quota()
             end = await self._request("send", partial(self._append, partition, batch), partition)
         return end
 
     def _append(self, partition: Partition, records: Sequence[Outgoing]) -> int:
         log = self._cluster.log(partition)
+        self._link.require_leader(partition)
+        if self._link.quota:
+            self._link.charge(sum(len(key or b"") + len(value or b"") for key, value, _, _ in records))
         if self._lease is None:
             return self._cluster.write(log, records)
         transactions, epoch = self._lease
