@@ -3,6 +3,9 @@ PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
 LOWEST := .venv-lowest
+# Installing compiles the core, so it is done again when any source that may be compiled has changed.
+CORE := setup.py asyncstreams/_build.py $(wildcard $(addprefix asyncstreams/,_core/*.py _calls/*.py _operators/*.py _state/*.py))
+IN_MEMORY := $(addprefix tests/,api event_time flow runtime simulation values)
 # The tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -13,6 +16,7 @@ demo: $(DEMO)/.installed
 
 test: lint
 	$(DEV)/bin/pytest -q -n 4
+	$(DEV)/bin/pytest -q -n 2 --plain -m 'not kafka' $(IN_MEMORY)
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
@@ -54,7 +58,7 @@ $(DEMO)/.installed: EXTRAS :=
 $(DEV)/.installed $(LOWEST)/.installed: EXTRAS := [dev]
 $(LOWEST)/.installed: CONSTRAINTS := --constraint $(LOWEST)/constraints.txt
 $(LOWEST)/.installed: $(LOWEST)/constraints.txt
-%/.installed: pyproject.toml
+%/.installed: pyproject.toml $(CORE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --no-compile --disable-pip-version-check $(CONSTRAINTS) --editable '.$(EXTRAS)'

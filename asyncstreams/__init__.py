@@ -3,6 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+from asyncstreams import _build
+
+_build.pass_over_stale_modules()
+
 __all__ = [
     "App",
     "AsyncStreamsError",
@@ -52,11 +56,10 @@ if _typing.TYPE_CHECKING:
     from asyncstreams._api.windows import Hopping, Session, Sliding, Tumbling
     from asyncstreams._app import App
     from asyncstreams._broker.kafka import Clients
-    from asyncstreams._graph.stream import Stream
-    from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream, WindowedTable
-    from asyncstreams._graph.topology import Topology
-    from asyncstreams._policies import Breaker, Limit, Retry
-    from asyncstreams._resource import Resource, resource
+    from asyncstreams._calls.policies import Breaker, Limit, Retry
+    from asyncstreams._calls.resource import Resource, resource
+    from asyncstreams._graph.stream import GlobalTable, Stream, Table, WindowedStream, WindowedTable
+    from asyncstreams._topology import Topology
 else:
     # Names load at first use, so that the command can handle Ctrl-C from its start and pool processes start fast.
     _HOMES = {
@@ -72,12 +75,11 @@ else:
             "RetryAfter",
             "UsageError",
         ),
-        "_graph.stream": ("Stream",),
-        "_graph.tables": ("GlobalTable", "Table", "WindowedStream", "WindowedTable"),
-        "_graph.topology": ("Topology",),
-        "_policies": ("Breaker", "Limit", "Retry"),
+        "_graph.stream": ("GlobalTable", "Stream", "Table", "WindowedStream", "WindowedTable"),
+        "_topology": ("Topology",),
+        "_calls.policies": ("Breaker", "Limit", "Retry"),
         "_api.record": ("DeadLetter", "Record", "Timer", "Windowed"),
-        "_resource": ("Resource", "resource"),
+        "_calls.resource": ("Resource", "resource"),
         "_api.store": ("Store",),
         "_api.windows": ("Hopping", "Session", "Sliding", "Tumbling"),
     }

@@ -8,26 +8,24 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._api.record import DeadLetter, Windowed
 from asyncstreams._api.store import Store
 from asyncstreams._broker.kafka import KafkaBroker
-from asyncstreams._config.environment import Environment
 from asyncstreams._config.extras import require
 from asyncstreams._config.settings import Settings
+from asyncstreams._environment import Environment
+from asyncstreams._graph.stream import GlobalTable, Table, WindowedTable
 from asyncstreams._observe import http
 from asyncstreams._observe.observer import Observer
 from asyncstreams._observe.server import serve_worker
 from asyncstreams._observe.status import Status
 from asyncstreams._plan import Plan
-from asyncstreams._runtime.lookup import look_up
-from asyncstreams._runtime.worker import Worker
 from asyncstreams._topics.replay import Replay
-
-if TYPE_CHECKING:
-    from asyncstreams._graph.tables import GlobalTable, Table, WindowedTable
+from asyncstreams._worker.lookup import look_up
+from asyncstreams._worker.worker import Worker
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -59,9 +57,9 @@ class App:
 
     async def replay(self, where: Callable[[DeadLetter], object] | None = None) -> int:
         """Runs dead letters again, each at most once, and returns how many. `where` picks among them."""
-        commons = self._worker.commons
+        context = self._worker.context
         async with self._replaying:
-            count = await Replay(commons.broker, commons.topics, commons.settings, commons.environment.wall).run(where)
+            count = await Replay(context.broker, context.topics, context.settings, context.environment.wall).run(where)
         await self._worker.refresh()
         return count
 
@@ -123,7 +121,8 @@ class Launch:
                 stack.enter_context(serve_worker(self._listener, self._observer))
                 log.info("Serving the dashboard, metrics and probes at %s", self.url)
             if self._tracing:
-                await stack.enter_async_context(self._tracing.Tracing(self.worker.commons).installed())
+                self.worker.tracer = tracer = self._tracing.Tracing(self.worker.context)
+                await stack.enter_async_context(tracer.sweeping())
             await self.worker.run()
 
 

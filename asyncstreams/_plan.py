@@ -5,14 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from asyncstreams._policies import Policy
-
-if TYPE_CHECKING:
-    from asyncstreams._operators.context import OperatorContext
-    from asyncstreams._resource import Resource
-    from asyncstreams._scheduling.job import Operator
+from asyncstreams._calls.policies import Policy
+from asyncstreams._calls.resource import Resource
+from asyncstreams._core.job import Operator
 
 UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda _: "..."})()  # A type that nothing tells.
 
@@ -44,7 +41,7 @@ class Input:
 class Node:
     kind: str
     name: str
-    build: Callable[[OperatorContext], Operator] | None  # None for a node that only passes records on.
+    build: Callable[[Any], Operator] | None  # Takes an `OperatorContext`. None if the node only passes records on.
     ports: list[list[Node]] = field(default_factory=lambda: [[]])  # What follows each of its outputs.
     policy: Policy = field(default_factory=Policy)
     function: Callable[..., Any] | None = None

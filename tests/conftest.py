@@ -9,13 +9,26 @@ from pathlib import Path
 
 import pytest
 
+from asyncstreams import _build
 from tests.support.kafka import Cluster, missing_tool
 
 # Where the run's one shared node lives. The first process sets it, and xdist's workers inherit it.
 SHARED_NODE = "TEST_KAFKA_DIRECTORY"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--plain", action="store_true", help="run the core's source, and not its compiled build")
+
+
+def pytest_report_header(config):
+    return f"core: {'plain' if config.option.plain or not _build.is_built() else 'compiled'}"
+
+
 def pytest_configure(config):
+    if config.option.plain:
+        _build.use_source()
+    elif os.environ.get("CI") and not _build.is_built():
+        raise pytest.UsageError("The core is not compiled. Run `make test`, or pass --plain.")
     if not hasattr(config, "workerinput"):
         directory = Path(tempfile.mkdtemp(prefix="asyncstreams-kafka-"))
         os.environ[SHARED_NODE] = str(directory)
@@ -29,7 +42,11 @@ def _remove_shared_node(directory):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if _build.is_built() and not config.option.plain:
+        patching = [item for item in items if item.get_closest_marker("plain")]
+        config.hook.pytest_deselected(items=patching)
+        items[:] = [item for item in items if not item.get_closest_marker("plain")]
     for item in items:
         if {"kafka", "own_kafka", "module_kafka"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.kafka)

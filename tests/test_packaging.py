@@ -33,7 +33,7 @@ def tracked_files(site):
 def test_an_installed_copy_is_whole_and_runs(form, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "asyncstreams", source / "asyncstreams")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     pip = (sys.executable, "-m", "pip", "--quiet")
     if form == "wheel":

@@ -8,11 +8,16 @@ import pytest
 
 from asyncstreams import Topology
 from asyncstreams._broker.protocol import Partition
+from asyncstreams._core.job import Item, Job, Owner
+from asyncstreams._core.lanes import Lanes
+from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import progress
 from asyncstreams._formats.progress import Progress
-from asyncstreams._scheduling.lanes import Lanes
-from asyncstreams._scheduling.offsets import Tracker
 from asyncstreams.testing import Harness
+
+
+def job_in(lane, number):
+    return Job(Owner("app", "in", IN), IN, None, None, Item(None, None, None, 0, ()), lane, {}, number)
 
 
 def stored(cut):
@@ -47,7 +52,7 @@ def test_lanes_run_each_key_in_order_and_exist_only_while_they_have_work(seed):
     model, running = {}, []
     for number in range(400):
         if chance.random() < 0.5:
-            job = SimpleNamespace(number=number, lane=chance.choice([None, b"", b"a", b"b", b"c"]), behind=None)
+            job = job_in(chance.choice([None, b"", b"a", b"b", b"c"]), number)
             first = job.lane is None or job.lane not in model
             if job.lane is not None:
                 model.setdefault(job.lane, []).append(job)

@@ -2,15 +2,16 @@
 
 import math
 from datetime import UTC, datetime, timedelta
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from asyncstreams._api.errors import UsageError
 
 Duration: TypeAlias = float | timedelta
 
-# Event time is whole epoch milliseconds. These two lie outside every real timestamp.
-MIN_TIME = -(1 << 62)
-MAX_TIME = 1 << 62
+# Event time is whole epoch milliseconds. These two lie outside every real timestamp, and within the integers that
+# compiled code keeps in a register.
+MIN_TIME: Final = -(1 << 62)
+MAX_TIME: Final = (1 << 62) - 1
 
 SECONDS_END = 10**10  # Epoch seconds lie below this.
 

@@ -32,8 +32,6 @@ def header_pairs(headers: GivenHeaders) -> HeaderPairs:
 class Record(Generic[K, V]):
     """A value with its key, headers, time and origin. Make one yourself to call a handler in a unit test."""
 
-    __slots__ = ("_facts", "_value")
-
     def __init__(
         self,
         key: K,
@@ -109,6 +107,20 @@ class Record(Generic[K, V]):
 
     def _shown_key(self) -> str:
         return repr(self.key)
+
+
+class WithBadKey(Record[Any, Any]):
+    """A copy, as for a pool process. It holds a complaint for a key, and fails only a handler that reads it."""
+
+    @property
+    def key(self) -> Any:
+        raise ValueError(super().key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WithBadKey, (super().key, *self._rest())
+
+    def _shown_key(self) -> str:
+        return "?"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ Every method may be cancelled. No exception of a client library gets past this b
 """
 
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Final, Literal, NamedTuple, Protocol, TypeAlias
 
 from asyncstreams._api.errors import BrokerError
 
@@ -16,8 +16,8 @@ Outgoing: TypeAlias = tuple[bytes | None, bytes | None, int, Headers]
 
 # A record fits a topic when its key, value and headers, plus this much and `HEADER_OVERHEAD` for each header,
 # are within the topic's `max.message.bytes`.
-RECORD_OVERHEAD = 96
-HEADER_OVERHEAD = 10
+RECORD_OVERHEAD: Final = 96
+HEADER_OVERHEAD: Final = 10
 
 
 class Unavailable(BrokerError):

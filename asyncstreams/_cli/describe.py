@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
+from asyncstreams._calls.policies import Policy
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
@@ -10,7 +11,6 @@ from asyncstreams._cli.topics import internal_topics, outside_topics
 from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings
 from asyncstreams._plan import Node, Plan, Stage
-from asyncstreams._policies import Policy
 from asyncstreams._topics.layout import Layout
 
 

@@ -13,8 +13,8 @@ from asyncstreams._api.errors import UsageError
 from asyncstreams._cli.exits import AppCodeError
 from asyncstreams._config.settings import CODE_ONLY, FIELDS, PREFIX, Settings, as_flag, nearest
 from asyncstreams._graph.hints import signature
-from asyncstreams._graph.topology import Topology
 from asyncstreams._plan import Plan
+from asyncstreams._topology import Topology
 
 _FORMS = "Name it as module:name or path.py:name, such as app:topology."
 

@@ -39,7 +39,7 @@ class Assignment(msgspec.Struct):
 encode = msgspec.json.Encoder().encode
 
 
-def decode_offer(data: bytes) -> Subscription | None:
+def decode_subscription(data: bytes) -> Subscription | None:
     """None for a member that this release cannot work with. It is told to stand by."""
     try:
         offer = msgspec.json.decode(data, type=Subscription)
@@ -48,7 +48,7 @@ def decode_offer(data: bytes) -> Subscription | None:
     return offer if offer.version == VERSION else None
 
 
-def decode_terms(data: bytes) -> Assignment:
+def decode_assignment(data: bytes) -> Assignment:
     with suppress(ValueError, msgspec.DecodeError):
         if (terms := msgspec.json.decode(data, type=Assignment)).version == VERSION:
             return terms

@@ -6,7 +6,7 @@ clock, which is all there is to timers, window ends and expiry.
 
 import struct
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Final, TypeAlias, TypeVar
 
 import msgspec
 
@@ -16,7 +16,11 @@ T = TypeVar("T")
 
 VERSION = 1
 
-NO_CLOCK, EVENT, WALL, PARKED_KEY, PARKED_RECORD = range(5)
+NO_CLOCK: Final = 0
+EVENT: Final = 1
+WALL: Final = 2
+PARKED_KEY: Final = 3
+PARKED_RECORD: Final = 4
 
 # Value, clock, due time.
 Row: TypeAlias = tuple[bytes, int, int]

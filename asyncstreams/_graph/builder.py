@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.store import stored_name
+from asyncstreams._calls.policies import Policy
+from asyncstreams._core.job import Operator
 from asyncstreams._graph import hints
 from asyncstreams._operators.context import OperatorContext
-from asyncstreams._operators.steps import is_async
+from asyncstreams._operators.functions import is_async
 from asyncstreams._plan import UNKNOWN, Node, Stored
-from asyncstreams._policies import Policy
-from asyncstreams._scheduling.job import Operator
 
 
 class Rekeying(NamedTuple):

@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from asyncstreams._api.errors import UsageError
+from asyncstreams._calls.resource import Resource
 from asyncstreams._codecs import codec_for
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
@@ -14,7 +15,6 @@ from asyncstreams._graph.builder import Graph, Rekeying, require_type
 from asyncstreams._graph.keys import check_keys
 from asyncstreams._operators.repartition import Repartition
 from asyncstreams._plan import Input, Node, Plan, Stage, lags
-from asyncstreams._resource import Resource
 
 
 def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Settings) -> Plan:

@@ -9,7 +9,6 @@ from asyncstreams._api.errors import UsageError
 from asyncstreams._api.store import stored_name
 from asyncstreams._codecs import Codec, StateCodec, codec_for
 from asyncstreams._graph.builder import Place, require_plain, require_type
-from asyncstreams._graph.tables import GlobalTable, Table
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.joins import JoinShape, JoinSide
 from asyncstreams._operators.tables import GlobalJoin, TableJoin
@@ -18,15 +17,14 @@ from asyncstreams._plan import UNKNOWN
 
 def join_table(
     left: Place,
-    table: Table[Any, Any] | GlobalTable[Any, Any],
+    right: Place,
     on: Callable[[Any], Any] | None,
     name: str | None,
     keep: bool,
 ) -> Place:
-    right = table._place
     left.same_graph(right, "a join")
     label = f"join-{right.node.name}" if name is None else stored_name(name, "A step's name")
-    if isinstance(table, GlobalTable) and right.node.input:
+    if right.node.kind == "global_table" and right.node.input:
         if on is not None:
             require_plain(on, "on=")
         build = partial(GlobalJoin, table=right.node, entry=right.node.input, on=on, keep_unmatched=keep)
@@ -68,11 +66,11 @@ def join_streams(
     return first._replace(node=merged)
 
 
-def _table_codec(table: Place, site: OperatorContext) -> Codec:
+def _table_codec(table: Place, context: OperatorContext) -> Codec:
     if table.node.kind == "table":
-        codec = codec_for(table.value, table.node.key_topic, as_json=site.host.environment.as_json)
+        codec = codec_for(table.value, table.node.key_topic, as_json=context.environment.as_json)
     else:
-        codec = codec_for(table.value, site.shelves[table.node.name].topic)
+        codec = codec_for(table.value, context.stores[table.node.name].topic)
     return StateCodec(codec, table.node.name)
 
 

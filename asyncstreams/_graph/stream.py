@@ -1,4 +1,4 @@
-"""`Stream`: records with keys, and everything that can be done to them."""
+"""Streams, tables and windows, as users compose them. Each gives the others, so they share a module."""
 
 from __future__ import annotations
 
@@ -11,25 +11,27 @@ from typing_extensions import TypeForm, TypeVar
 from asyncstreams._api.context import Context
 from asyncstreams._api.durations import Duration, seconds
 from asyncstreams._api.errors import UsageError
-from asyncstreams._api.record import GivenHeaders, Record, Timer, header_pairs
+from asyncstreams._api.record import GivenHeaders, Record, Timer, Windowed, header_pairs
 from asyncstreams._api.store import Store
 from asyncstreams._api.windows import Hopping, Session, Sliding
+from asyncstreams._calls.policies import StepOptions
 from asyncstreams._codecs import admits_none
 from asyncstreams._config.settings import one_of, positive, topic_name
-from asyncstreams._graph import hints, joins, tables
+from asyncstreams._graph import accumulators, hints, joins
 from asyncstreams._graph.builder import Place, Rekeying, check_pool, first_known, refuse_generator, require_plain
-from asyncstreams._graph.tables import GlobalTable, Table, WindowedStream
 from asyncstreams._operators import steps
 from asyncstreams._operators.batches import MapBatch
+from asyncstreams._operators.functions import is_async
 from asyncstreams._operators.process import Process
 from asyncstreams._operators.sinks import Sink
 from asyncstreams._operators.tables import Accumulator, Aggregate
+from asyncstreams._operators.windows import CHANGES, FINAL, LATE, Shape, build_windows, final_delay
 from asyncstreams._plan import UNKNOWN, Stored
-from asyncstreams._policies import StepOptions
 
 K = TypeVar("K", default=Any)
 V = TypeVar("V", default=Any)
 R = TypeVar("R")
+A = TypeVar("A")
 
 
 class Stream(Generic[K, V]):
@@ -124,7 +126,11 @@ class Stream(Generic[K, V]):
             raise UsageError("on_timer= takes a function, and needs name= too, since timers are stored under it.")
         kept = [store for store in listed if store]
         place = self._place.step(
-            "process", fn, options, lambda site: Process(site, fn, kept).with_timers(site, on_timer), hints.emitted(fn)
+            "process",
+            fn,
+            options,
+            lambda context: Process(context, fn, kept).with_timers(context, on_timer),
+            hints.emitted(fn),
         )
         node = place.node
         for store in kept:
@@ -189,7 +195,7 @@ class Stream(Generic[K, V]):
         if not predicates or not all(map(callable, predicates)):
             raise UsageError("branch takes one or more functions of the value.")
         node = self._place.graph.add("branch", "branch", partial(steps.Branch, predicates=predicates))
-        node.ports, node.waits = [[] for _ in range(len(predicates) + 1)], any(map(steps.is_async, predicates))
+        node.ports, node.waits = [[] for _ in range(len(predicates) + 1)], any(map(is_async, predicates))
         place = self._place.then(node, self._place.value)
         return tuple(Stream(place._replace(port=port)) for port in range(len(node.ports)))
 
@@ -218,16 +224,16 @@ class Stream(Generic[K, V]):
         place.then(node, UNKNOWN)
 
     def count(self, *, name: str) -> Table[K, int]:
-        return self._table("count", name, tables.counting())
+        return self._table("count", name, accumulators.counting())
 
     def reduce(self, fn: Callable[[V, V], V], *, name: str, value: TypeForm[V] = UNKNOWN) -> Table[K, V]:
-        return self._table("reduce", name, tables.reducing(self._place, name, fn, value))
+        return self._table("reduce", name, accumulators.reducing(self._place, name, fn, value))
 
     def aggregate(
         self, factory: Callable[[], R], add: Callable[[R, V], R], *, name: str, value: TypeForm[R] = UNKNOWN
     ) -> Table[K, R]:
         """Starts each key at `factory()`, and folds its values in with `add(total, value)`."""
-        return self._table("aggregate", name, tables.aggregating(name, factory, add, value))
+        return self._table("aggregate", name, accumulators.aggregating(name, factory, add, value))
 
     def window(self, shape: Hopping | Sliding | Session) -> WindowedStream[K, V]:
         if not isinstance(shape, Hopping | Sliding | Session):
@@ -277,10 +283,96 @@ class Stream(Generic[K, V]):
         if isinstance(other, Table | GlobalTable):
             if within is not None or grace:
                 raise UsageError("within= and grace= are for a join of two streams, and this one is with a table.")
-            return Stream(joins.join_table(self._place, other, on, name, keeps[0]))
+            return Stream(joins.join_table(self._place, other._place, on, name, keeps[0]))
         if on is not None:
             raise UsageError("on= needs a global_table. To join streams by another key, use key_by first.")
         return Stream(joins.join_streams(self._place, _place_of(other, "join"), within, grace, name, keeps))
+
+
+class Table(Generic[K, V]):
+    """The latest value of each key. Join a stream to it, or read it with `app.get`."""
+
+    def __init__(self, place: Place, changes: Place) -> None:
+        self._place = place
+        self._changes = changes
+
+    def changes(self) -> Stream[K, V]:
+        """Every update. A table that is read from a topic passes on a deletion as None."""
+        return Stream(self._changes)
+
+
+class GlobalTable(Generic[K, V]):
+    """A topic's latest values, whole on every worker, so that a join can look up any key."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+
+class WindowedTable(Generic[K, V]):
+    """A total for each window of each key."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+    def changes(self) -> Stream[K, Windowed[V]]:
+        """A window's total each time that a record changes it."""
+        return Stream(self._place._replace(port=CHANGES))
+
+    def final(self) -> Stream[K, Windowed[V]]:
+        """Each window's total, once, when it closes."""
+        return Stream(self._place._replace(port=FINAL))
+
+
+class WindowedStream(Generic[K, V]):
+    def __init__(self, place: Place, shape: Shape) -> None:
+        self._place = place
+        self._shape = shape
+        self._first: Place | None = None  # The first aggregate, which also says what is late.
+        self._late: Place | None = None
+
+    def count(self, *, name: str) -> WindowedTable[K, int]:
+        return self._add("count", name, accumulators.counting())
+
+    def reduce(self, fn: Callable[[V, V], V], *, name: str, value: TypeForm[V] = UNKNOWN) -> WindowedTable[K, V]:
+        return self._add("reduce", name, accumulators.reducing(self._place, name, fn, value))
+
+    def aggregate(
+        self,
+        factory: Callable[[], A],
+        add: Callable[[A, V], A],
+        *,
+        name: str,
+        merge: Callable[[A, A], A] | None = None,
+        value: TypeForm[A] = UNKNOWN,
+    ) -> WindowedTable[K, A]:
+        """Starts each window at `factory()`, and folds with `add(total, value)`. Sessions also need `merge`."""
+        if isinstance(self._shape, Session):
+            require_plain(merge, f"Sessions can grow together, so merge= of {name}")
+        return self._add("aggregate", name, accumulators.aggregating(name, factory, add, value)._replace(merge=merge))
+
+    def late(self) -> Stream[K, V]:
+        """The records that came after all their windows had closed."""
+        graph = self._place.graph
+        if self._late is None:
+            self._late = self._place._replace(node=graph.add("late", "late", None), port=0)
+            graph.unfinished[self._late.node] = "late() needs a count, reduce or aggregate on the same windows."
+            self._connect_late()
+        return Stream(self._late)
+
+    def _add(self, kind: str, name: str, accumulator: Accumulator) -> WindowedTable[K, Any]:
+        build = partial(build_windows, accumulator=accumulator, shape=self._shape)
+        generic: Any = Windowed
+        place = self._place.keeping(kind, name, self._shape._shape, build, generic[accumulator.type])
+        place.node.ports, place.node.timed, place.node.delays = [[], [], []], True, {FINAL: final_delay(self._shape)}
+        if self._first is None:
+            self._first = place
+            self._connect_late()
+        return WindowedTable(place)
+
+    def _connect_late(self) -> None:
+        if self._first and self._late:
+            self._first._replace(port=LATE).then(self._late.node, self._place.value)
+            del self._place.graph.unfinished[self._late.node]
 
 
 def _place_of(stream: object, doing: str) -> Place:

@@ -5,8 +5,8 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
+from asyncstreams._calls.scope import SCOPE
 from asyncstreams._observe.text import key_text
-from asyncstreams._scope import SCOPE
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "position", "position_fields"}
 

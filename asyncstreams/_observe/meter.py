@@ -1,13 +1,14 @@
 """The runtime's counters, read once a second, and the rates that follow from them."""
 
 from collections import deque
+from itertools import accumulate
 from typing import NamedTuple
 
+from asyncstreams._calls.call import LATENCY_BOUNDS, Call
+from asyncstreams._core.job import Operator
+from asyncstreams._core.task import Task
 from asyncstreams._plan import Node
-from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.task import Task
-from asyncstreams._scheduling.calls import LATENCY_BOUNDS, Call
-from asyncstreams._scheduling.job import Operator
+from asyncstreams._worker.worker import Worker
 
 _WINDOW = 5
 _COUNTERS = ("done", "failed", "retried", "given_up", "late", "missed")
@@ -42,19 +43,19 @@ class Reading(NamedTuple):
 
 
 class Meter:
-    def __init__(self, commons: Commons) -> None:
-        self._commons = commons
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self._finished = 0
         self._counted: dict[Task, int] = {}
-        self._readings = deque([Reading(commons.loop.time(), 0, {})], _WINDOW + 1)
+        self._readings = deque([Reading(worker.loop.time(), 0, {})], _WINDOW + 1)
 
     def read(self, tasks: list[Task]) -> Reading:
         for task in self._counted.keys() | tasks:
             self._finished += task.finished - self._counted.get(task, 0)
         self._counted = {task: task.finished for task in tasks}
-        nodes = (node for stage in self._commons.plan.stages for node in stage.nodes)
-        steps = {node.name: _counts(operators_of(self._commons, node)) for node in nodes}
-        return Reading(self._commons.loop.time(), self._finished, steps)
+        nodes = (node for stage in self._worker.plan.stages for node in stage.nodes)
+        steps = {node.name: _counts(operators_of(self._worker, node)) for node in nodes}
+        return Reading(self._worker.loop.time(), self._finished, steps)
 
     def keep(self, reading: Reading) -> None:
         self._readings.append(reading)
@@ -65,9 +66,9 @@ class Meter:
         return next((reading for reading in past if reading.at >= now - _WINDOW), past[-1])
 
 
-def operators_of(commons: Commons, node: Node) -> list[Operator]:
+def operators_of(worker: Worker, node: Node) -> list[Operator]:
     """A source has one for each of its topics, and a step with timers has a second for those."""
-    for program in commons.programs.values():
+    for program in worker.programs.values():
         if operator := program.operators.get(node):
             return [operator, *filter(None, [getattr(operator, "on_timer", None)])]
         if node.input and node in program.stage.nodes:
@@ -77,12 +78,9 @@ def operators_of(commons: Commons, node: Node) -> list[Operator]:
 
 def _counts(operators: list[Operator]) -> Counts:
     latencies = [operator.latencies for operator in operators if isinstance(operator, Call)]
-    for each in latencies:
-        if each.recent:
-            each.fold()
     return Counts(
         **{name: sum(getattr(operator, name, 0) for operator in operators) for name in _COUNTERS},
         calls=sum(each.count for each in latencies),
         seconds=sum(each.total for each in latencies),
-        at_most=tuple(sum(each.at_most[at] for each in latencies) for at in range(len(LATENCY_BOUNDS))),
+        at_most=tuple(accumulate(sum(each.buckets[at] for each in latencies) for at in range(len(LATENCY_BOUNDS)))),
     )

@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from asyncstreams._calls.call import LATENCY_BOUNDS
 from asyncstreams._observe.meter import Reading
 from asyncstreams._observe.status import Kind, Status
-from asyncstreams._scheduling.calls import LATENCY_BOUNDS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

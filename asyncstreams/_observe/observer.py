@@ -7,20 +7,23 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from asyncstreams import _build
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Partition
+from asyncstreams._core.phase import Hold
+from asyncstreams._core.task import Task
 from asyncstreams._observe import offsets, survey
 from asyncstreams._observe.meter import Meter, Reading
 from asyncstreams._observe.offsets import Offsets
-from asyncstreams._observe.phases import is_ready, membership_of, phase
+from asyncstreams._observe.phases import is_ready, phase
 from asyncstreams._observe.sampler import Sampler
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import Status, Verdict
+from asyncstreams._observe.text import secrets_of
 from asyncstreams._observe.verdicts import Findings, judge
-from asyncstreams._runtime.background import Background
-from asyncstreams._runtime.task import Task
-from asyncstreams._runtime.tenure import Tenure
-from asyncstreams._runtime.worker import Worker
+from asyncstreams._task.background import background
+from asyncstreams._task.lifecycle import TaskLifecycle
+from asyncstreams._worker.worker import Worker
 
 log = logging.getLogger("asyncstreams")
 
@@ -36,10 +39,10 @@ class Observer:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._commons = commons = worker.commons
-        self._alone = commons.environment.stopwatch is time.perf_counter
-        self.sampler = Sampler(commons, alone=self._alone)
-        self._meter = Meter(commons)
+        self._context = worker.context
+        self._alone = worker.context.environment.stopwatch is time.perf_counter
+        self.sampler = Sampler(worker, alone=self._alone)
+        self._meter = Meter(worker)
         self._history: deque[tuple[int, float, int, int]] = deque(maxlen=_HISTORY)
         self._unread: dict[Partition, Offsets] = {}  # What the broker last said of partitions that have no task yet.
         self._ends: dict[Partition, int] = {}  # And of those that are paused.
@@ -50,22 +53,21 @@ class Observer:
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        background = Background(lambda error: log.error("The status is no longer kept up to date.", exc_info=error))
-        background.start(self._keep_reading())
-        background.start(self._keep_asking())
-        self.sampler.start()
-        try:
-            yield
-        finally:
-            self.sampler.stop()
-            await background.stop()
+        async with background(lambda error: log.error("The status is no longer updated.", exc_info=error)) as chores:
+            chores.start(self._keep_reading())
+            chores.start(self._keep_asking())
+            self.sampler.start()
+            try:
+                yield
+            finally:
+                self.sampler.stop()
 
     @property
     def fault(self) -> str | None:
         """Why a restart would help. Any thread may ask."""
-        if failure := self._commons.failure:
+        if failure := self._context.shutdown.failure:
             return f"The worker is stopping on {type(failure).__name__}."
-        if (silence := self.sampler.silence) > 3 * self._commons.settings.session_timeout:
+        if (silence := self.sampler.silence) > 3 * self._context.settings.session_timeout:
             return f"The event loop has been blocked for {silence:.0f} s."
         return None
 
@@ -78,24 +80,32 @@ class Observer:
         return self.survey()[0]
 
     def survey(self) -> tuple[Status, Reading]:
-        commons, tasks, membership = self._commons, self._tasks(), membership_of(self._worker)
-        census, now, known = JobSnapshot(commons, tasks), self._meter.read(tasks), self._offsets()
+        worker = self._worker
+        membership = worker.membership
+        capacity = worker.capacity
+        tasks = membership.tasks()
+        snapshot = JobSnapshot(membership.drivers(), worker.loop.time(), secrets_of(self._context.settings))
+        known = self._offsets()
+        now = self._meter.read(tasks)
         then = self._meter.earlier(now.at)
         found = Findings(
-            commons,
+            worker.plan,
+            capacity,
             tasks,
-            census,
-            steps={step.name: step for step in survey.steps(commons, census, now, then)},
-            partitions=[each for tenure in self._tenures() for each in survey.partitions(tenure, census, known)],
+            snapshot,
+            steps={step.name: step for step in survey.steps(worker, snapshot, now, then)},
+            partitions=[
+                each for lifecycle in self._lifecycles() for each in survey.partitions(lifecycle, snapshot, known)
+            ],
             rate=_rate(now, then),
             backlog=sum(each.backlog for each in known.values()),
-            workers=len(membership.terms.workers) if membership and membership.terms else 0,
+            workers=len(membership.assignment.workers) if membership.assignment else 0,
             load=self.sampler.load if self._alone else 0,
             shares=self.sampler.shares,
             starved=self._starved >= _STARVED_FOR,
         )
         status = Status(
-            group=commons.settings.group,
+            group=self._context.settings.group,
             verdict=self._verdict(found),
             healthy=self.fault is None,
             ready=self.ready,
@@ -104,12 +114,13 @@ class Observer:
             rate=found.rate,
             backlog=found.backlog,
             lag=sum(each.lag for each in known.values()),
-            running=commons.slots.busy - commons.slots.waking,
-            concurrency=commons.slots.limit,
-            buffered=commons.buffer.records,
-            buffer_records=commons.buffer.most_records,
+            running=capacity.runners.scheduler.running,
+            concurrency=capacity.runners.scheduler.slots,
+            buffered=capacity.buffer.used.records,
+            buffer_records=capacity.buffer.limit.records,
             loop_load=found.load,
-            rebalances=membership.rebalances if membership else 0,
+            build=_build.running(),
+            rebalances=membership.rebalances,
             steps=tuple(found.steps.values()),
             partitions=tuple(sorted(found.partitions, key=lambda each: (each.topic, each.partition))),
             history=tuple(self._history),
@@ -120,33 +131,29 @@ class Observer:
     def _verdict(self, found: Findings) -> Verdict:
         return self.sampler.blocked or phase(self._worker, self._unanswered) or judge(found)
 
-    def _tenures(self) -> list[Tenure]:
-        membership = membership_of(self._worker)
-        return list(membership.tenures.values()) if membership else []
-
-    def _tasks(self) -> list[Task]:
-        return [tenure.task for tenure in self._tenures() if tenure.task]
+    def _lifecycles(self) -> list[TaskLifecycle]:
+        return list(self._worker.membership.lifecycles.values())
 
     def _offsets(self) -> dict[Partition, Offsets]:
         known: dict[Partition, Offsets] = {}
-        for tenure in self._tenures():
-            if (task := tenure.task) is None:
-                known |= {each: self._unread[each] for each in tenure.feeds if each in self._unread}
+        for lifecycle in self._lifecycles():
+            if (task := lifecycle.task) is None:
+                known |= {each: self._unread[each] for each in lifecycle.feeds if each in self._unread}
                 continue
-            stored = (tenure.committer or self._worker.membership.plain).stored
-            for reader in task.readers:
-                partition = reader.partition
+            stored = lifecycle.committer.stored
+            for queue in task.queues:
+                partition = queue.partition
                 end, parked = self._ends.get(partition, 0), task.parked * (partition == task.id)
-                known[partition] = offsets.of_reader(reader, stored.get(partition), end, parked)
+                known[partition] = offsets.of_queue(queue, stored.get(partition), end, parked)
         return known
 
     async def _keep_reading(self) -> None:
         while True:
-            await self._commons.environment.rest(1)
-            tasks, known = self._tasks(), self._offsets().values()
+            await self._context.environment.rest(1)
+            tasks, known = self._worker.membership.tasks(), self._offsets().values()
             self._meter.keep(now := self._meter.read(tasks))
             backlog, lag = sum(each.backlog for each in known), sum(each.lag for each in known)
-            self._history.append((self._commons.environment.wall() // 1000, _rate(now, self._last), backlog, lag))
+            self._history.append((self._context.environment.wall() // 1000, _rate(now, self._last), backlog, lag))
             self._last = now
             self._note_fetching(tasks, now.at)
             if now.at >= self._checked.at + _CHECK_EVERY:
@@ -154,25 +161,31 @@ class Observer:
                 self._complain(now.at, stalled=stalled and bool(backlog or not self.ready))
 
     def _note_fetching(self, tasks: list[Task], now: float) -> None:
-        reading = [(task, reader) for task in tasks if "rebalance" not in task.holds for reader in task.readers]
+        reading = [(task, queue) for task in tasks if Hold.REBALANCE not in task.holds for queue in task.queues]
         silent = [
-            each.partition for task, each in reading if not (each.paused or task.consumer.in_touch(each.partition))
+            each.partition
+            for task, each in reading
+            if not (each.paused or self._worker.membership.member.consumer.in_touch(each.partition))
         ]
         self._unanswered = {partition: self._unanswered.get(partition, now) for partition in silent}
-        starved = any(reader.lagging and not reader.inbox for _, reader in reading)
+        starved = any(queue.lagging and not queue.inbox for _, queue in reading)
         self._starved = self._starved + 1 if starved else 0
 
     async def _keep_asking(self) -> None:
         """A partition that is paused or restoring is not fetched, and that is just when its backlog grows."""
-        commons = self._commons
-        committed = commons.settings.isolation_level == "read_committed"
+        context = self._context
+        committed = context.reads_committed
         while True:
-            await commons.environment.rest(1)
-            unread = [partition for tenure in self._tenures() if not tenure.task for partition in tenure.feeds]
-            paused = [reader.partition for task in self._tasks() for reader in task.readers if reader.paused]
+            await context.environment.rest(1)
+            unread = [
+                partition for lifecycle in self._lifecycles() if not lifecycle.task for partition in lifecycle.feeds
+            ]
+            paused = [
+                queue.partition for task in self._worker.membership.tasks() for queue in task.queues if queue.paused
+            ]
             with suppress(AsyncStreamsError):
-                self._ends = await commons.broker.end_offsets(paused, committed=committed) if paused else {}
-                self._unread = await offsets.from_broker(commons.broker, unread, committed=committed) if unread else {}
+                self._ends = await context.broker.end_offsets(paused, committed=committed) if paused else {}
+                self._unread = await offsets.from_broker(context.broker, unread, committed=committed) if unread else {}
 
     def _complain(self, now: float, *, stalled: bool) -> None:
         verdict = self.status().verdict

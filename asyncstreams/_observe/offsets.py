@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from asyncstreams._broker.protocol import Broker, Committed, Partition
+from asyncstreams._core.inputs import InputQueue
 from asyncstreams._formats.progress import decode_summary
-from asyncstreams._runtime.reader import Reader
 
 
 class Offsets(NamedTuple):
@@ -25,16 +25,17 @@ class Offsets(NamedTuple):
         return max(0, self.end - self.position + self.unfinished) + self.parked
 
 
-def of_reader(reader: Reader, commit: Committed | None, end: int, parked: int) -> Offsets:
-    """`end` is what else is known of it. A paused reader hears no news."""
-    position, recovered = reader.next_offset, reader.tracker.recovered
-    unfinished = len(reader.tracker.unfinished)
-    if position < reader.position:  # Markers and finished records take offsets in the inbox's range, and no work.
-        unfinished -= reader.position - position - len(reader.inbox)
-    if reader.position < recovered.position:
-        needed = sum(max(0, high - max(low, reader.position)) for low, high in recovered.gaps)
-        unfinished -= recovered.position - reader.position - needed
-    return Offsets(commit.offset if commit else recovered.offset, position, max(end, reader.end), unfinished, parked)
+def of_queue(queue: InputQueue, commit: Committed | None, end: int, parked: int) -> Offsets:
+    """`end` is what else is known of it. A paused queue hears no news."""
+    position = queue.next_offset
+    recovered = queue.tracker.recovered
+    unfinished = len(queue.tracker.unfinished)
+    if position < queue.position:  # Markers and finished records take offsets in the inbox's range, and no work.
+        unfinished -= queue.position - position - len(queue.inbox)
+    if queue.position < recovered.position:
+        needed = sum(max(0, high - max(low, queue.position)) for low, high in recovered.gaps)
+        unfinished -= recovered.position - queue.position - needed
+    return Offsets(commit.offset if commit else recovered.offset, position, max(end, queue.end), unfinished, parked)
 
 
 async def from_broker(

@@ -25,13 +25,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from asyncstreams._calls.call import Call
+from asyncstreams._calls.scope import SCOPE
+from asyncstreams._core.job import Job, Operator
 from asyncstreams._observe.status import Verdict
 from asyncstreams._observe.text import duration, printable
-from asyncstreams._runtime.commons import Commons
-from asyncstreams._scheduling.calls import Call
-from asyncstreams._scheduling.job import Operator
-from asyncstreams._scheduling.runner import Runner
-from asyncstreams._scope import SCOPE, Scope
+from asyncstreams._worker.worker import Worker
 
 log = logging.getLogger("asyncstreams")
 
@@ -58,10 +57,12 @@ class _Sample(NamedTuple):
 class Sampler:
     """Made on the loop's thread. `alone` says that the loop runs on real time, and not inside a test's harness."""
 
-    def __init__(self, commons: Commons, *, alone: bool) -> None:
+    def __init__(self, worker: Worker, *, alone: bool) -> None:
         self.load = 0.0
         self.shares: dict[str, float] = {}  # Of the loop's time, by step.
-        self._commons = commons
+        self._loop = worker.loop
+        self._runners = worker.capacity.runners
+        self._limits = worker.capacity.limits
         self._alone = alone
         self._loop_thread = threading.get_ident()
         self._cpu_time = _cpu_clock()
@@ -69,7 +70,6 @@ class Sampler:
         self._samples: deque[_Sample] = deque()
         self._busy: deque[tuple[float, float]] = deque()
         self._weights: deque[tuple[float, float]] = deque()  # Of all samples, in a step or not.
-        self._runners: dict[object, Runner] = {}
         self._call: tuple[int, ...] = ()
         self._held = 0.0
         self._suspect: Operator | None = None
@@ -114,12 +114,9 @@ class Sampler:
 
     def _sample(self, now: float, weight: float) -> None:
         self._weights.append((now, weight))
-        task = asyncio.current_task(self._commons.loop)
-        scope = self._scope_of(task)
-        job = scope.job if scope else None
+        task = asyncio.current_task(self._loop)
+        job = self._job_of(task) if task else None
         operator = job.operator if job else None
-        if operator and operator.waits and scope is self._commons.turns.scope:
-            operator = None  # The dispatcher has only queued the job for it.
         call = (id(job), id(job.record), id(job.item), id(operator)) if job and operator else (id(task),)
         again, self._call = call == self._call, call
         self._held = self._held + weight if again else weight
@@ -132,17 +129,14 @@ class Sampler:
         elif task and self._alone and min(self._held, self.silence) >= _LONG_FOR_OTHERS:
             self._blame(now, None, f"has held it for {duration(self._held)}", self._where())
 
-    def _scope_of(self, task: asyncio.Task[Any] | None) -> Scope | None:
-        if task is None:
-            return self._commons.turns.scope
-        if task.get_name() == "asyncstreams runner":
-            if task not in self._runners:
-                self._runners = {runner.task: runner for runner in list(self._commons.slots.runners)}
-            return self._runners.get(task)
+    def _job_of(self, task: asyncio.Task[Any]) -> Job | None:
+        if caller := self._runners.callers.get(task):
+            attempt = caller.attempt
+            return attempt.job if attempt else self._runners.scheduler.in_hand
         # It may be a task that a handler has started.
         context = task.get_context() if hasattr(task, "get_context") else _running_context(self._frame())
         scope = context.get(SCOPE) if context else None
-        return scope if isinstance(scope, Runner) and scope.step and scope.surroundings is self._commons else None
+        return scope.job if scope and scope.shared is self._limits else None
 
     def _assess(self, now: float) -> None:
         self._ask(now)
@@ -186,8 +180,8 @@ class Sampler:
         if self._asked is None:
             self._asked = now
             with suppress(RuntimeError):  # The loop was closed with the worker still on it.
-                self._commons.loop.call_soon_threadsafe(self._answer)
-        if self._commons.loop.is_closed():
+                self._loop.call_soon_threadsafe(self._answer)
+        if self._loop.is_closed():
             self._ended.set()
 
     def _answer(self) -> None:

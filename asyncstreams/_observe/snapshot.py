@@ -1,17 +1,26 @@
-"""Where every unfinished job is. Jobs do not say so themselves, so this asks whatever may be holding one."""
+"""What every unfinished job waits for, at one moment."""
 
 from collections import Counter
-from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
+from asyncstreams._calls.call import Call
+from asyncstreams._core.job import Job, Operator, Wait
 from asyncstreams._observe.status import Activity, Unfinished
-from asyncstreams._observe.text import error_text, key_text, secrets_of
-from asyncstreams._operators.batches import MapBatch
+from asyncstreams._observe.text import error_text, key_text
 from asyncstreams._operators.sources import Source
-from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.task import Task
-from asyncstreams._scheduling.job import Job, Operator, Trial
+from asyncstreams._task.driver import TaskDriver
+
+_ACTIVITIES: dict[Wait, Activity] = {
+    Wait.SLOT: "slot",
+    Wait.CALL: "running",
+    Wait.TOKENS: "rate_limit",
+    Wait.GATE: "step_limit",
+    Wait.BREAKER: "breaker",
+    Wait.RETRY: "retry",
+    Wait.BATCH: "batch",
+    Wait.ROOM: "key",
+}
 
 
 class Lane(NamedTuple):
@@ -22,22 +31,17 @@ class Lane(NamedTuple):
 class JobSnapshot:
     """A head is a job that no other of its key is ahead of."""
 
-    def __init__(self, commons: Commons, tasks: list[Task]) -> None:
-        self.now = commons.loop.time()
+    def __init__(self, drivers: list[TaskDriver], now: float, secrets: list[str]) -> None:
+        self.now = now
         self.activities: dict[Job, Activity] = {}  # Of the heads.
         self.called_at: dict[Job, float] = {}
         self.retrying: dict[Job, float] = {}  # Since when.
-        self.calls_by_book: dict[int, list[Job]] = {}  # The running jobs, by the id of where they are listed.
         self.followers = 0
         self.longest: Lane | None = None
-        self._secrets = secrets_of(commons.settings)
-        self._find_holders(commons)
-        for task in tasks:
-            self._walk(task)
         self.by_step: Counter[tuple[str | None, Activity]] = Counter()
-        places = zip(map(attrgetter("operator"), self.activities), self.activities.values(), strict=True)
-        for (operator, activity), count in Counter(places).items():
-            self.by_step[_step_name(operator), activity] += count
+        self._secrets = secrets
+        for driver in drivers:
+            self._walk(driver.jobs())
 
     def count(self, activity: Activity, step: str | None = None) -> int:
         return sum(n for (at, doing), n in self.by_step.items() if doing == activity and step in (None, at))
@@ -51,10 +55,12 @@ class JobSnapshot:
         return counts.most_common(1)[0][0] if counts else None
 
     def describe(self, job: Job) -> Unfinished:
-        behind, following = 0, job.behind
+        behind = 0
+        following = job.behind
         while following is not None:
-            behind, following = behind + 1, following.behind
-        trial = _trial(job)
+            behind += 1
+            following = following.behind
+        retries = job.retries_here
         return Unfinished(
             key=key_text(job.key),
             offset=job.record.offset if job.record else None,
@@ -62,39 +68,15 @@ class JobSnapshot:
             step=_step_name(job.operator),
             activity=self.activities.get(job, "key"),
             attempt=job.attempt,
-            error=error_text(trial.error, job, self._secrets) if trial else None,
+            error=error_text(retries.error, job, self._secrets) if retries else None,
             behind=behind,
         )
 
-    def _find_holders(self, commons: Commons) -> None:
-        for queue in commons.slots.turns:
-            self._note(queue, "slot")
-        for gate in commons.gates:
-            self._note(gate.waiting, "rate_limit" if gate.limiter and gate.running < gate.permits else "step_limit")
-        for circuits in commons.breakers.values():
-            for circuit in circuits.open.values():
-                self._note(circuit.waiting, "breaker")
-        for runner, job in commons.slots.running():
-            if job.dead:
-                continue
-            self.activities[job] = "rate_limit" if runner.waiting_for_limit else "running"
-            if not runner.waiting_for_limit:
-                self.called_at[job] = runner.started
-                self.calls_by_book.setdefault(id(job.book), []).append(job)
-
-    def _note(self, jobs: Iterable[Job], activity: Activity) -> None:
-        self.activities.update(found := dict.fromkeys(jobs, activity))
-        for batch in [job for job in found if job.book is None and job.operator]:
-            del self.activities[batch]
-            self.activities.update(dict.fromkeys(batch.operator.parts(batch) if batch.operator else (), activity))
-
-    def _walk(self, task: Task) -> None:
-        jobs = task.jobs()
-        followers = set(map(attrgetter("behind"), jobs))
-        heads = [job for job in jobs if job not in followers]
+    def _walk(self, jobs: list[Job]) -> None:
+        heads = [job for job in jobs if job.waits_for is not Wait.LANE]
         self.followers += len(jobs) - len(heads)
-        for job in [job for job in heads if job.trial or job not in self.activities]:
-            self._place(job)
+        for job in heads:
+            self._note(job)
         if len(heads) < len(jobs):
             lanes = Counter(map(attrgetter("lane"), jobs))
             lanes.pop(None, None)
@@ -103,22 +85,25 @@ class JobSnapshot:
             if head and (self.longest is None or length > self.longest.length):
                 self.longest = Lane(length, head)
 
-    def _place(self, job: Job) -> None:
-        """For a head that has failed, or that nothing was found to hold."""
-        if trial := _trial(job):
-            self.retrying[job] = trial.began
-        self.activities.setdefault(
-            job, "retry" if trial else "batch" if isinstance(job.operator, MapBatch) else "other"
-        )
+    def _note(self, job: Job) -> None:
+        carrier = job.operator.carrier(job) if job.operator else job
+        self.activities[job] = activity = _activity(carrier)
+        self.by_step[_step_name(job.operator), activity] += 1
+        if activity == "running":
+            self.called_at[job] = carrier.called_at
+        if job.retries and (retries := job.retries_here):
+            self.retrying[job] = retries.began
 
 
-def _trial(job: Job) -> Trial | None:
-    trial = job.trial
-    return trial if trial and trial.item is job.item and trial.operator is job.operator else None
+def _activity(job: Job) -> Activity:
+    step = job.operator
+    if job.waits_for is Wait.GATE and isinstance(step, Call) and step.gate and step.gate.lacks_tokens:
+        return "rate_limit"
+    return _ACTIVITIES.get(job.waits_for, "other")
 
 
 def _step_name(operator: Operator | None) -> str | None:
-    """A record is decoded only once it has a slot, and until then it is the first step that it waits for."""
-    if isinstance(operator, Source) and operator.next and operator.next.waits:
+    """A record is decoded only when its turn comes, and until then it is the first step that it waits for."""
+    if isinstance(operator, Source) and operator.next and operator.next.needs_slot:
         operator = operator.next
     return operator.name if operator else None

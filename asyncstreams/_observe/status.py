@@ -115,6 +115,7 @@ class Status:
     buffered: int
     buffer_records: int
     loop_load: float  # From 0 to 1.
+    build: Literal["compiled", "plain"] = "plain"  # Whether the core was compiled, or runs as Python.
     rebalances: int
     steps: tuple[StepStatus, ...]
     partitions: tuple[PartitionStatus, ...]

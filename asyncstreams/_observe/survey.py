@@ -5,32 +5,30 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from asyncstreams._broker.protocol import Partition
+from asyncstreams._calls.call import Call
+from asyncstreams._core.inputs import InputQueue
 from asyncstreams._observe.meter import Counts, Reading, operators_of
 from asyncstreams._observe.offsets import Offsets
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import PartitionStatus, StepStatus
 from asyncstreams._plan import Node, Stage
-from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.reader import Reader
-from asyncstreams._runtime.task import Task
-from asyncstreams._runtime.tenure import Tenure
-from asyncstreams._scheduling.calls import Call
+from asyncstreams._task.driver import TaskDriver
+from asyncstreams._task.lifecycle import TaskLifecycle
+from asyncstreams._worker.worker import Worker
 
 _CELLS = 96
 
 
-def steps(commons: Commons, census: JobSnapshot, now: Reading, then: Reading) -> Iterator[StepStatus]:
+def steps(worker: Worker, snapshot: JobSnapshot, now: Reading, then: Reading) -> Iterator[StepStatus]:
     span = now.at - then.at
-    for stage in commons.plan.stages:
+    for stage in worker.plan.stages:
         for node in stage.nodes:
             counts, before = now.steps[node.name], then.steps.get(node.name, Counts())
-            calls = [operator for operator in operators_of(commons, node) if isinstance(operator, Call)]
-            gate, error = (
-                calls[0].gate if calls else None,
-                next(filter(None, (each.last_error for each in calls)), None),
-            )
-            heads = sum(count for (step, _), count in census.by_step.items() if step == node.name)
-            running = census.by_step[node.name, "running"]
+            calls = [operator for operator in operators_of(worker, node) if isinstance(operator, Call)]
+            gate = calls[0].gate if calls else None
+            error = next(filter(None, (each.last_error for each in calls)), None)
+            heads = sum(count for (step, _), count in snapshot.by_step.items() if step == node.name)
+            running = snapshot.by_step[node.name, "running"]
             latency, p99 = counts.latency_since(before)
             yield StepStatus(
                 name=node.name,
@@ -61,16 +59,18 @@ def _following(stage: Stage, node: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.name for each in (*node.children, *joins)))
 
 
-def partitions(tenure: Tenure, census: JobSnapshot, offsets: Mapping[Partition, Offsets]) -> Iterator[PartitionStatus]:
+def partitions(
+    lifecycle: TaskLifecycle, snapshot: JobSnapshot, offsets: Mapping[Partition, Offsets]
+) -> Iterator[PartitionStatus]:
     """Leaves out the private topics of replays, while they have nothing to do."""
-    readers = {reader.partition: reader for reader in tenure.task.readers} if tenure.task else {}
-    restore = tenure.restoring
-    for partition, feed in tenure.feeds.items():
+    queues = {queue.partition: queue for queue in lifecycle.task.queues} if lifecycle.task else {}
+    restore = lifecycle.restoring
+    for partition, feed in lifecycle.feeds.items():
         known = offsets.get(partition)
         if feed.replays and not (known and known.backlog):
             continue
-        if tenure.task and known:
-            yield _active(tenure.task, readers[partition], census, known)
+        if lifecycle.driver and known:
+            yield _active(lifecycle.driver, queues[partition], snapshot, known)
             continue
         yield PartitionStatus(
             topic=partition.topic,
@@ -85,21 +85,21 @@ def _numbers(known: Offsets) -> dict[str, int]:
     return {name: getattr(known, name) for name in ("committed", "position", "end", "lag", "backlog", "parked")}
 
 
-def _active(task: Task, reader: Reader, census: JobSnapshot, known: Offsets) -> PartitionStatus:
-    unfinished = reader.tracker.unfinished
-    running = sorted(job.entry for job in census.calls_by_book.get(id(unfinished), ()))
+def _active(driver: TaskDriver, queue: InputQueue, snapshot: JobSnapshot, known: Offsets) -> PartitionStatus:
+    unfinished = queue.tracker.unfinished
+    running = [offset for offset, job in unfinished.items() if job in snapshot.called_at]
     unparked = (
-        [job for job in task.parking.loaded.values() if job.partition == reader.partition] if task.parking else []
+        [job for job in driver.parking.loaded.values() if job.partition == queue.partition] if driver.parking else []
     )
     oldest = min(unparked, key=lambda job: job.record.offset if job.record else 0, default=None)
     oldest = oldest or next(iter(unfinished.values()), None)
     return PartitionStatus(
-        topic=reader.partition.topic,
-        partition=reader.partition.number,
+        topic=queue.partition.topic,
+        partition=queue.partition.number,
         state="active",
         running=len(running),
         waiting=len(unfinished) - len(running),
-        oldest=census.describe(oldest) if oldest else None,
+        oldest=snapshot.describe(oldest) if oldest else None,
         window=_window(list(unfinished), running, known.position),
         **_numbers(known),
     )

@@ -7,10 +7,10 @@ the record that it is about, and without anything that is quoted, is part of a U
 import re
 from collections.abc import Iterable, Sequence
 
+from asyncstreams._calls.call import Call
 from asyncstreams._config.settings import FIELDS, Settings
+from asyncstreams._core.job import Job
 from asyncstreams._operators.batches import MapBatch
-from asyncstreams._scheduling.calls import Call
-from asyncstreams._scheduling.job import Job
 
 _LONGEST_KEY = 100
 _LONGEST_ERROR = 200

@@ -17,34 +17,28 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from asyncstreams._api.errors import RetryAfter
-from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers, Outgoing
+from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers
+from asyncstreams._calls.call import Call
+from asyncstreams._calls.retries import unwrap
+from asyncstreams._calls.scope import SCOPE
+from asyncstreams._core.job import Job, Operator, Output
 from asyncstreams._observe.text import error_text, key_text, secrets_of
-from asyncstreams._runtime.background import Background
-from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.program import Program
-from asyncstreams._scheduling.calls import Call, unwrap
-from asyncstreams._scheduling.job import Job, Operator
-from asyncstreams._scope import SCOPE
+from asyncstreams._operators.functions import is_async
+from asyncstreams._task.background import background
+from asyncstreams._task.context import WorkerContext
 
 
 class Tracing:
     """`job.span` is the context that holds the job's span, and any baggage that came with its record."""
 
-    def __init__(self, commons: Commons) -> None:
-        self._commons = commons
+    def __init__(self, worker: WorkerContext) -> None:
+        self._worker = worker
         self._tracer = trace.get_tracer("asyncstreams")
-        self._secrets = secrets_of(commons.settings)
+        self._secrets = secrets_of(worker.settings)
         self._open: set[Job] = set()
-        self._watched: set[Program] = set()
 
-    def watch(self, program: Program) -> None:
-        if program in self._watched:
-            return
-        self._watched.add(program)
-        for operator in program.operators.values():
-            for step in (operator, getattr(operator, "on_timer", None), getattr(operator, "caller", None)):
-                if isinstance(step, Call) and hasattr(step, "function"):
-                    step.function = self._traced(step, step.function)
+    def watch(self, step: Call) -> None:
+        step.function = self._traced(step, step.function)
 
     def begin(self, job: Job) -> None:
         if job.record is not None:
@@ -63,19 +57,17 @@ class Tracing:
         self._close(job)
 
     @asynccontextmanager
-    async def installed(self) -> AsyncIterator[None]:
-        self._commons.tracer = self
-        background = Background(self._commons.fail)
-        background.start(self._keep_sweeping())
-        try:
-            yield
-        finally:
-            self._sweep(everything=True)
-            await background.stop()
+    async def sweeping(self) -> AsyncIterator[None]:
+        async with background(self._worker.shutdown.fail) as chores:
+            chores.start(self._keep_sweeping())
+            try:
+                yield
+            finally:
+                self._sweep(everything=True)
 
     async def _keep_sweeping(self) -> None:
         while True:
-            await self._commons.environment.rest(1)
+            await self._worker.environment.rest(1)
             self._sweep()
 
     def _sweep(self, *, everything: bool = False) -> None:
@@ -100,7 +92,7 @@ class Tracing:
         topic, number = job.partition
         attributes: dict[str, Any] = {
             "messaging.system": "kafka",
-            "messaging.consumer.group.name": self._commons.settings.group,
+            "messaging.consumer.group.name": self._worker.settings.group,
             "messaging.destination.name": topic,
             "messaging.destination.partition.id": str(number),
         }
@@ -126,20 +118,22 @@ class Tracing:
         propagate.inject(carrier, self._context(job))
         ours = [(name, value.encode()) for name, value in carrier.items()]
         inherited = [tuple(header) for header in job.record.headers if header[0] in carrier] if job.record else []
-        for at, (partition, output) in enumerate(job.outputs):
-            kept = [header for header in output[3] if tuple(header) not in inherited]
+        for output in job.outputs:
+            kept = [header for header in output.headers if tuple(header) not in inherited]
             given = {name for name, _ in kept}  # What a step has set itself stands.
             headers = [*(header for header in ours if header[0] not in given), *kept]  # The last are the runtime's.
             # A record that just fits its topic goes as it is: a trace is not worth a refusal.
-            if _size(output, headers) <= self._commons.destination(partition.topic).limit:
-                job.outputs[at] = (partition, (*output[:3], headers))
-                job.weight += _size(output, headers) - _size(output, output[3])
+            if _size(output, headers) <= self._worker.destinations.get(output.partition.topic).limit:
+                job.output_size += _size(output, headers) - _size(output, output.headers)
+                output.headers = headers
 
     def _traced(self, step: Call, function: Callable[..., Any]) -> Callable[..., Any]:
+        declared_async = is_async(function)
+
         def call(*arguments: Any) -> Any:
             if (scope := SCOPE.get()) is None or (job := scope.job) is None:
                 return function(*arguments)
-            if step.declared_async:
+            if declared_async:
                 result = function(*arguments)
             else:
                 with self._within(self._context(job)) if step.parts(job) == [job] else self._calling(step, job):
@@ -211,6 +205,6 @@ def _links(contexts: list[Context]) -> list[Link]:
     return [Link(each) for each in found if each.is_valid]
 
 
-def _size(output: Outgoing, headers: Headers) -> int:
+def _size(output: Output, headers: Headers) -> int:
     carried = sum(HEADER_OVERHEAD + len(name.encode()) + len(value or b"") for name, value in headers)
-    return RECORD_OVERHEAD + len(output[0] or b"") + len(output[1] or b"") + carried
+    return RECORD_OVERHEAD + len(output.key or b"") + len(output.value or b"") + carried

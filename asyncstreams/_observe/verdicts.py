@@ -6,12 +6,14 @@ busy CPU fills every slot. Among limits, the one that the most records wait for 
 
 from dataclasses import dataclass
 
+from asyncstreams._core.job import Job
+from asyncstreams._core.phase import Hold
+from asyncstreams._core.task import Task
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import PartitionStatus, StepStatus, Unfinished, Verdict
 from asyncstreams._observe.text import counted, duration
-from asyncstreams._runtime.commons import Commons
-from asyncstreams._runtime.task import Task
-from asyncstreams._scheduling.job import Job
+from asyncstreams._plan import Plan
+from asyncstreams._task.context import Capacity
 
 _RETRYING_TOO_LONG = 5
 _WAITING_TOO_LONG = 10
@@ -24,9 +26,10 @@ _NO_PARTITIONS = "More partitions would not help."
 
 @dataclass
 class Findings:
-    commons: Commons
+    plan: Plan
+    capacity: Capacity
     tasks: list[Task]
-    census: JobSnapshot
+    snapshot: JobSnapshot
     steps: dict[str, StepStatus]
     partitions: list[PartitionStatus]
     rate: float
@@ -69,7 +72,7 @@ def _cause(record: Unfinished) -> str:
 
 def _breaker(found: Findings) -> Verdict | None:
     """One that nothing waits for limits nothing."""
-    held = found.census.by_step
+    held = found.snapshot.by_step
     steps = found.steps.values()
     broken = [step for step in steps if step.open_breakers and (held[step.name, "breaker"] or held[step.name, "retry"])]
     if not broken:
@@ -87,25 +90,25 @@ def _breaker(found: Findings) -> Verdict | None:
 
 def _overdue(found: Findings) -> dict[Job, float]:
     """The heads that have stood at one step for too long, and since when. What is usual for a step is not too long."""
-    census, now = found.census, found.census.now
-    overdue = {job: since for job, since in census.retrying.items() if now - since >= _RETRYING_TOO_LONG}
-    for job, since in census.called_at.items():
+    snapshot, now = found.snapshot, found.snapshot.now
+    overdue = {job: since for job, since in snapshot.retrying.items() if now - since >= _RETRYING_TOO_LONG}
+    for job, since in snapshot.called_at.items():
         if now - since >= _WAITING_TOO_LONG and job.operator:
             step = found.steps.get(job.operator.name)
             if step is None or now - since >= 5 * (step.latency or 0):
                 overdue.setdefault(job, since)
-    if census.count("other"):
-        unexplained = (job for job, activity in census.activities.items() if activity == "other")
+    if snapshot.count("other"):
+        unexplained = (job for job, activity in snapshot.activities.items() if activity == "other")
         overdue |= {job: job.since for job in unexplained if now - job.since >= _WAITING_TOO_LONG}
     return overdue
 
 
 def _stuck(found: Findings) -> tuple[Verdict | None, bool]:
-    census = found.census
+    snapshot = found.snapshot
     if not (overdue := _overdue(found)):
         return None, False
     job = min(overdue, key=overdue.__getitem__)
-    record = census.describe(job)
+    record = snapshot.describe(job)
     peers = sum(other.operator is job.operator for other in overdue)
     step = found.steps.get(record.step or "")
     if step and peers >= _MANY_KEYS and (step.failure_rate > step.rate or not step.rate):
@@ -115,10 +118,12 @@ def _stuck(found: Findings) -> tuple[Verdict | None, bool]:
     summary += _cause(record)
     summary += f"; {len(overdue):,} keys are stuck in all." if len(overdue) > 1 else "."
     remedy = _how_to_free(job, record)
-    blocking = any(task is job.task and _is_full(task) and 2 * record.behind >= task.held for task in found.tasks)
+    blocking = any(
+        task is job.task and _is_full(task) and 2 * record.behind >= task.buffer.used.records for task in found.tasks
+    )
     if blocking:
         remedy += ' Its records fill the buffer and hold up other keys, which overflow="park" would prevent.'
-    return Verdict("stuck_key", summary, remedy, record.step), blocking or census.now - overdue[job] >= _URGENT
+    return Verdict("stuck_key", summary, remedy, record.step), blocking or snapshot.now - overdue[job] >= _URGENT
 
 
 def _how_to_free(job: Job, record: Unfinished) -> str:
@@ -155,21 +160,22 @@ def _cpu(found: Findings) -> Verdict | None:
 
 
 def _limit(found: Findings) -> Verdict | None:
-    census, slots = found.census, found.commons.slots
+    snapshot = found.snapshot
+    scheduler = found.capacity.runners.scheduler
     # While there is room for them, fetched records stay in the inbox only for want of a slot.
-    fetched = sum(len(reader.inbox) for task in found.tasks if not _is_full(task) for reader in task.readers)
+    fetched = sum(len(queue.inbox) for task in found.tasks if not _is_full(task) for queue in task.queues)
     waiting = {
-        _rate_limit: census.count("rate_limit"),
-        _step_limit: census.count("step_limit"),
-        _worker_limit: census.count("slot") + fetched if slots.busy >= slots.limit else 0,
+        _rate_limit: snapshot.count("rate_limit"),
+        _step_limit: snapshot.count("step_limit"),
+        _worker_limit: snapshot.count("slot") + fetched if not scheduler.has_free_slot else 0,
     }
     rule = max(waiting, key=waiting.__getitem__)
     return rule(found, counted(waiting[rule], "record")) if waiting[rule] else None
 
 
 def _rate_limit(found: Findings, records: str) -> Verdict:
-    step = found.steps[found.census.busiest("rate_limit") or ""]
-    nodes = (node for stage in found.commons.plan.stages for node in stage.nodes)
+    step = found.steps[found.snapshot.busiest("rate_limit") or ""]
+    nodes = (node for stage in found.plan.stages for node in stage.nodes)
     limit = next((node.policy.rate for node in nodes if node.name == step.name), None)
     amount = f" of {limit._amount:,g} in {duration(limit._per)}" if limit else ""
     summary = f"Step {step.name} is held to its rate limit{amount}, with {records} waiting."
@@ -178,8 +184,8 @@ def _rate_limit(found: Findings, records: str) -> Verdict:
 
 
 def _step_limit(found: Findings, records: str) -> Verdict:
-    step = found.steps[found.census.busiest("step_limit") or ""]
-    nodes = (node for stage in found.commons.plan.stages for node in stage.nodes)
+    step = found.steps[found.snapshot.busiest("step_limit") or ""]
+    nodes = (node for stage in found.plan.stages for node in stage.nodes)
     if any(node.name == step.name and node.policy.concurrency == "auto" for node in nodes):
         summary = f'Step {step.name} is at the {step.concurrency:,} calls that concurrency="auto" allows{_pace(step)}'
         remedy = f"If that number stays, the service that it calls has no more to give. {_NO_PARTITIONS}"
@@ -190,9 +196,9 @@ def _step_limit(found: Findings, records: str) -> Verdict:
 
 
 def _worker_limit(found: Findings, records: str) -> Verdict:
-    step = found.steps.get(found.census.busiest("running") or "")
+    step = found.steps.get(found.snapshot.busiest("running") or "")
     where = f", most by step {step.name}{_pace(step)}" if step else ""
-    summary = f"All {found.commons.slots.limit:,} slots are taken{where}, with {records} waiting."
+    summary = f"All {found.capacity.runners.scheduler.slots:,} slots are taken{where}, with {records} waiting."
     remedy = f"Raise the concurrency setting if the services can take more. {_NO_PARTITIONS}"
     return Verdict("concurrency", summary, remedy, step.name if step else None)
 
@@ -203,52 +209,56 @@ def _pace(step: StepStatus) -> str:
 
 def _lanes(found: Findings) -> Verdict | None:
     """Slots are free, and records wait only for earlier ones of their own key."""
-    census, lane = found.census, found.census.longest
-    if lane is None or census.followers < max(_LONG_LANE, len(census.activities) // 2):
+    snapshot, lane = found.snapshot, found.snapshot.longest
+    if lane is None or snapshot.followers < max(_LONG_LANE, len(snapshot.activities) // 2):
         return None
-    record = census.describe(lane.head)
-    step = found.steps.get(census.busiest("running", "retry", "batch") or "")
+    record = snapshot.describe(lane.head)
+    step = found.steps.get(snapshot.busiest("running", "retry", "batch") or "")
     name = step.name if step else None
     if lane.head.lane != lane.head.key:
         summary = f"Step {name} is slow{_pace(step) if step else ''}, and each partition runs one record at a time."
         return Verdict("slow_step", summary, 'Use order="key" if that order is enough, or else add partitions.', name)
-    if _stands_out(lane.length, census):
+    if _stands_out(lane.length, snapshot):
         summary = (
             f"{_key(record)} is hot: {counted(record.behind, 'record')} wait behind {_place(lane.head)}, which is in "
             f"step {record.step} after {duration(record.age)}{_cause(record) if record.error else ''}."
         )
         remedy = f"One key runs one record at a time: spread it over more keys, or speed up the step. {_NO_PARTITIONS}"
         return Verdict("hot_key", summary, remedy, record.step)
-    keys, records = counted(len(census.activities), "key"), counted(census.followers, "record")
+    keys, records = counted(len(snapshot.activities), "key"), counted(snapshot.followers, "record")
     summary = f"Step {name} is slow{_pace(step) if step else ''}, and {records} wait their turn in only {keys}."
     remedy = f'Speed up the step, or use more keys, or order="none" if order does not matter. {_NO_PARTITIONS}'
     return Verdict("slow_step", summary, remedy, name)
 
 
-def _stands_out(length: int, census: JobSnapshot) -> bool:
+def _stands_out(length: int, snapshot: JobSnapshot) -> bool:
     """Whether a lane has a good part of all that waits, and far more than the others have each."""
-    others = len(census.activities) - 1
-    usual = (census.followers + others + 1 - length) / max(1, others)
-    return length >= max(_LONG_LANE, census.followers / 5, 3 * usual)
+    others = len(snapshot.activities) - 1
+    usual = (snapshot.followers + others + 1 - length) / max(1, others)
+    return length >= max(_LONG_LANE, snapshot.followers / 5, 3 * usual)
 
 
 def _is_full(task: Task) -> bool:
-    return task.dispatcher.full and not task.commons.buffer.has_room(task.held, task.held_size)
+    return task.full and not task.buffer.has_room
 
 
 def _buffer(found: Findings) -> Verdict | None:
-    buffer = found.commons.buffer
+    buffer = found.capacity.buffer
     if not any(map(_is_full, found.tasks)):
         return None
-    setting = "buffer_records" if buffer.records >= buffer.most_records else "buffer_bytes"
-    if found.backlog <= buffer.records:
+    setting = "buffer_bytes"
+    if buffer.used.records >= buffer.limit.records:
+        setting = "buffer_records"
+    elif buffer.used.state >= buffer.limit.state:
+        setting = "cache_bytes"
+    if found.backlog <= buffer.used.records:
         return None
-    summary = f"The buffer is full with {counted(buffer.records, 'record')}, while slots are free."
+    summary = f"The buffer is full with {counted(buffer.used.records, 'record')}, while slots are free."
     return Verdict("buffer", summary, f"Raise {setting}. {_NO_PARTITIONS}")
 
 
 def _fetching(found: Findings) -> Verdict | None:
-    if any("outbox" in task.holds for task in found.tasks):
+    if any(Hold.OUTBOX in task.holds for task in found.tasks):
         summary = "The broker takes outputs more slowly than they are made."
         return Verdict("broker", summary, "Check the brokers' disks, network and quotas, or set compression.")
     if found.starved:
@@ -258,7 +268,7 @@ def _fetching(found: Findings) -> Verdict | None:
 
 
 def _task_count(found: Findings) -> int:
-    return sum(every for _, every in found.commons.tasks_per_stage.values())
+    return sum(every for _, every in found.capacity.tasks_per_stage.values())
 
 
 def _partitions(found: Findings) -> Verdict | None:

@@ -4,52 +4,71 @@ Each job hands in a ticket with its items and is suspended, holding no slot. A b
 which takes one slot and passes the step's gate. It stays open to more tickets until it is called, so batches grow
 when the service is slow.
 
-A call that fails as a whole does not say whose fault that was. So a batch is retried as it is, halved on `Reject`,
-and taken apart once it has no attempts left. Only a record that has failed by itself is ever given up.
+A call that fails as a whole does not say whose fault that was. So a batch is retried as it is, halved on `Reject`
+down to a single item, and taken apart once it has no attempts left. A record is given up only when it has failed
+by itself, or when its `within` has run out behind an open breaker.
 """
 
+from __future__ import annotations
+
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from heapq import heappop
-from itertools import islice
-from typing import Any
-
-from msgspec import Struct
+from itertools import islice, takewhile
+from typing import Any, Final
 
 from asyncstreams._api.errors import Reject, RetryAfter
-from asyncstreams._codecs import Pending, detached
+from asyncstreams._calls.retries import Excused, OutOfTime, cause_of, gravest, unwrap
+from asyncstreams._codecs import Pending
+from asyncstreams._core.job import SUSPENDED, Item, Job, Operator, Owner, Wait
 from asyncstreams._operators.context import OperatorContext
-from asyncstreams._operators.steps import Step, is_async
-from asyncstreams._scheduling.calls import Excused, gravest, unwrap
-from asyncstreams._scheduling.job import SUSPENDED, Item, Job, Operator
+from asyncstreams._operators.functions import exhaust, is_async
+from asyncstreams._operators.steps import Step
 
-_BATCHES_TRIED = 8  # A ticket looks for room in this many of the newest open batches.
-
-
-class _Ticket(Struct, eq=False):
-    job: Job
-    items: list[Item]
-    unanswered: list[Item]
-    spent: int = 0  # Its failed attempts, once a batch that it was in has run out of them.
+_BATCHES_TRIED: Final = 8  # A ticket looks for room in this many of the newest open batches.
 
 
-class _Batch:
+class _Ticket:
+    def __init__(self, job: Job, items: list[Item]) -> None:
+        self.job = job
+        self.items = items
+        self.unanswered = items
+        self.most = len(items)  # How many of them go into one call. A rejection halves it.
+        self.spent = 0  # Its failed attempts, once a batch that it was in has run out of them.
+        self.batch: _Batch | None = None
+
+    @property
+    def asked(self) -> list[Item]:
+        return self.unanswered[: self.most]
+
+
+class _Batch(Owner):
     """Tickets that are called together. Their job belongs to no task, so the batch stands in as its owner."""
 
-    group, number, origin, ran_out = "", 0, 0, 0
-    starting = draining = False  # So a runner always asks `set_aside` first.
-
-    def __init__(self, tickets: list[_Ticket]) -> None:
-        self.tickets = tickets
-        self.remade: dict[str, str] = {}
+    def __init__(self, first: Job) -> None:
+        super().__init__(first.task.group, first.task.stage, first.task.id)
+        self.tickets: list[_Ticket] = []
         self.keys: set[bytes] = set()
         self.size = 0
-        self.timer: asyncio.TimerHandle | None = None
+        self.timer: asyncio.Handle | None = None
+        self.due = 0.0
+        self.job: Job | None = None  # Once it has been started.
 
     @property
     def closed(self) -> bool:
         return all(ticket.job.dead for ticket in self.tickets)
+
+    def may_start(self, job: Job) -> bool:
+        return not all(ticket.job.dead or ticket.job.task.draining for ticket in self.tickets)
+
+    def add(self, ticket: _Ticket) -> None:
+        ticket.batch = self
+        ticket.job.waits_for = Wait.BATCH
+        self.tickets.append(ticket)
+        self.size += len(ticket.asked)
+        if (key := ticket.job.item.key) is not None:
+            self.keys.add(key)
 
     def living(self) -> list[_Ticket]:
         """Lets go of the tickets whose tasks have closed, and returns the rest."""
@@ -59,34 +78,26 @@ class _Batch:
         self.tickets = [ticket for ticket in self.tickets if not ticket.job.dead]
         return self.tickets
 
-    def precedes(self, table: str) -> bool:
-        return False
-
-    def set_aside(self, job: Job) -> bool:
-        return all(ticket.job.dead or ticket.job.task.draining for ticket in self.tickets)
-
-    def finish(self, job: Job) -> None:
-        """A batch has no effects of its own."""
-
-    def wait_for(self, job: Job, pending: Pending) -> None:
-        raise pending
-
-    def give_up(self, job: Job, operator: Operator, error: BaseException, attempts: int) -> Operator | None:
-        raise error
-
 
 class MapBatch(Step):
     """Records' jobs stand at it with `context` a ticket, and batches' jobs stand at its `caller`."""
 
-    def __init__(self, site: OperatorContext, function: Callable[[list[Any]], Any], size: int, wait: float) -> None:
-        super().__init__(site, function if is_async(function) else partial(_exhaust, function))
-        self.caller = _Caller(site, self)
-        self.waits = False
+    def __init__(self, context: OperatorContext, function: Callable[[list[Any]], Any], size: int, wait: float) -> None:
+        super().__init__(context, function if is_async(function) else partial(exhaust, function))
+        self.needs_slot = False
+        self._earlier = [call for call in context.calls if call.index < self.index]
         self._size = size
         self._wait = wait
         self._open: dict[_Batch, None] = {}
-        self._loop = site.host.loop
-        self._resume = site.host.slots.resume
+        self._loop = context.limits.loop
+        self._scheduler = context.runners.scheduler
+        self.caller: Step = _BatchCall(context, self)
+
+    def carrier(self, job: Job) -> Job:
+        ticket = job.context
+        if job.waits_for is Wait.BATCH and isinstance(ticket, _Ticket) and ticket.batch is not None:
+            return ticket.batch.job or job
+        return job
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         ticket = job.context
@@ -94,67 +105,96 @@ class MapBatch(Step):
             items = [item]
             while job.todo and job.todo[0][2] is self and len(items) < self._size:
                 items.append(heappop(job.todo)[3])
-            ticket = job.context = _Ticket(job, items, items)
-        if ticket.spent:
-            self.start(_Batch([ticket]))
+            ticket = job.context = _Ticket(job, items)
+        if ticket.spent or ticket.most < len(ticket.items):
+            self.call_apart([ticket])
         else:
             self._add(ticket)
         return SUSPENDED
 
-    def start(self, batch: _Batch) -> None:
-        if batch.timer:
-            batch.timer.cancel()
-            batch.timer = None
-        first = batch.tickets[0].job
-        self._resume(Job(batch, first.partition, None, None, self.caller, first.item.child(batch, b""), [], None))
+    def call_apart(self, tickets: list[_Ticket]) -> None:
+        """Starts a batch of just these."""
+        batch = _Batch(tickets[0].job)
+        for ticket in tickets:
+            batch.add(ticket)
+        self._start(batch)
 
     def seal(self, batch: _Batch) -> None:
         self._open.pop(batch, None)
 
     def answer(self, ticket: _Ticket, results: Sequence[Any] | None, began: float) -> None:
         errors: dict[Item, BaseException] = {}
-        for item, result in () if results is None else zip(ticket.unanswered, results, strict=True):
-            if isinstance(result, BaseException):
-                errors[item] = unwrap(result)
-            else:
-                item.value = result
+        if results is not None:
+            for item, result in zip(ticket.asked, results, strict=True):
+                if isinstance(result, BaseException):
+                    errors[item] = unwrap(result)
+                else:
+                    item.value = result
+        ticket.unanswered = [*errors, *ticket.unanswered[ticket.most :]]
         if errors:
-            ticket.unanswered = list(errors)
             self.fail(ticket, gravest(list(errors.values())), began)
-            return
-        job = ticket.job
-        self.done += len(ticket.items)
-        for item in ticket.items:
-            job.fork(self.next, item)
-        job.move_on(None, job.item)
-        self._let_go(job)
+        elif ticket.unanswered:
+            self.call_apart([ticket])
+        else:
+            self.done += len(ticket.items)
+            for item in ticket.items:
+                ticket.job.fork(self.next, item)
+            ticket.job.move_on(None)
+            self._let_go(ticket.job)
 
-    def fail(self, ticket: _Ticket, error: BaseException, began: float | None) -> None:
+    def fail(self, ticket: _Ticket, error: BaseException, began: float) -> None:
         """Deals with a failure that is the ticket's own."""
         job = ticket.job
         if ticket.spent and not isinstance(error, RetryAfter | Pending):
-            self.failed, self.last_error = self.failed + 1, error
-            outcome = job.task.give_up(job, self, error, ticket.spent + 1)
+            self.failed += 1
+            self.last_error = cause_of(error)
+            outcome = job.task.give_up(job, self, cause_of(error), ticket.spent + 1)
         else:
-            outcome = self.recover(job, error, began)
+            outcome = self.recover_since(job, error, began)
         if outcome is None:
             self._let_go(job)
 
+    def _start(self, batch: _Batch) -> None:
+        if batch.timer is not None:
+            batch.timer.cancel()
+            batch.timer = None
+        first = batch.tickets[0].job
+        item = Item(batch, None, first.item.key_codec, 0, ())
+        batch.job = Job(batch, first.partition, None, self.caller, item, None, {}, 0)
+        self._scheduler.resume(batch.job)
+
+    def _start_up_to(self, batch: _Batch) -> None:
+        """The loop fires timers that are due together in no order, and the older batch should go first."""
+        for older in takewhile(lambda each: each is not batch, self._open):
+            if older.job is None and older.due <= batch.due:
+                self._start(older)
+        self._start(batch)
+
     def _let_go(self, job: Job) -> None:
-        job.context, job.underway = None, True
-        self._resume(job)
+        job.context = None
+        job.underway = True
+        self._scheduler.resume(job)
 
     def _add(self, ticket: _Ticket) -> None:
-        key, count = ticket.job.item.key, len(ticket.unanswered)
-        batch = self._room_for(key, count) or self._open_batch()
-        batch.tickets.append(ticket)
-        batch.size += count
-        if key is not None:
-            batch.keys.add(key)
+        batch = self._room_for(ticket.job.item.key, len(ticket.asked)) or _Batch(ticket.job)
+        batch.add(ticket)
+        self._open[batch] = None
         if batch.size == self._size:
             self.seal(batch)
-            if batch.timer:
-                self.start(batch)
+        if batch.job is not None:
+            return
+        if batch.size == self._size:
+            self._start(batch)
+        elif (due := self._due(ticket.job)) < batch.due or batch.timer is None:
+            if batch.timer is not None:
+                batch.timer.cancel()
+            batch.due = due
+            batch.timer = self._loop.call_later(max(0.0, due - self.now()), self._start_up_to, batch)
+
+    def _due(self, job: Job) -> float:
+        """The time in its lane counts as a record's wait, unless earlier steps are about to bring more records."""
+        has_waited = job.queued_in_lane and job.retries is None and not any(call.running for call in self._earlier)
+        return (job.since if has_waited else self.now()) + self._wait
 
     def _room_for(self, key: bytes | None, count: int) -> _Batch | None:
         for batch in reversed(list(islice(reversed(self._open), _BATCHES_TRIED))):
@@ -164,70 +204,70 @@ class MapBatch(Step):
                 return batch
         return None
 
-    def _open_batch(self) -> _Batch:
-        batch = _Batch([])
-        batch.timer = self._loop.call_later(self._wait, self.start, batch)
-        self._open[batch] = None
-        return batch
 
-
-class _Caller(Step):
-    def __init__(self, site: OperatorContext, step: MapBatch) -> None:
-        super().__init__(site, step.function, twin=step)
-        self.waits = True
+class _BatchCall(Step):
+    def __init__(self, context: OperatorContext, step: MapBatch) -> None:
+        super().__init__(context, step.function, step)
+        self.needs_slot = True
         self.latencies = step.latencies
         self._step = step
 
     def parts(self, job: Job) -> list[Job]:
-        return [ticket.job for ticket in job.item.value.tickets]
+        batch: _Batch = job.item.value
+        return [ticket.job for ticket in batch.tickets]
 
     def call(self, job: Job, item: Item) -> Any:
-        self._step.seal(item.value)
-        job.since = self.now()
-        return self.function([each.value for ticket in item.value.living() for each in ticket.unanswered])
+        batch: _Batch = item.value
+        self._step.seal(batch)
+        return self.function([each.value for ticket in batch.living() for each in ticket.asked])
 
     def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:
-        tickets: list[_Ticket] = item.value.tickets
-        results = None if result is None else iter(_checked(result, sum(len(each.unanswered) for each in tickets)))
-        for ticket in tickets:
-            own = None if results is None else list(islice(results, len(ticket.unanswered)))
+        batch: _Batch = item.value
+        counts = [len(ticket.asked) for ticket in batch.tickets]
+        results = None if result is None else iter(_checked(result, sum(counts)))
+        for ticket, count in zip(batch.tickets, counts, strict=True):
+            own = None if results is None else list(islice(results, count))
             if ticket.job.dead:
                 ticket.job.task.finish(ticket.job)
             else:
-                self._step.answer(ticket, own, job.since)
+                self._step.answer(ticket, own, job.called_at)
         return None
 
-    def recover(self, job: Job, error: BaseException, began: float | None = None) -> Operator | None:
-        step, tickets, error = self._step, job.item.value.living(), unwrap(error)
+    def recover_since(self, job: Job, error: BaseException, began: float) -> Operator | None:
+        batch: _Batch = job.item.value
+        self._step.seal(batch)
+        tickets = batch.living()
+        error = unwrap(error)
         alone = len(tickets) == 1 and job.attempt == 1 and not isinstance(error, Excused)
-        if alone or isinstance(error, Pending) or not isinstance(error, Exception):
+        if isinstance(error, Reject) and tickets and (len(tickets) > 1 or len(tickets[0].asked) > 1 or not alone):
+            self._halve(tickets)
+        elif alone or isinstance(error, Pending | OutOfTime) or not isinstance(error, Exception):
             for ticket in tickets:
-                step.fail(ticket, error, began)
-        elif isinstance(error, Reject):
-            step.failed += 1
-            for half in (tickets[: len(tickets) // 2], tickets[len(tickets) // 2 :]):
-                if half:
-                    step.start(_Batch(half))
+                self._step.fail(ticket, error, began)
         elif tickets:
             self._retry_or_take_apart(job, tickets, error, began)
         return SUSPENDED
 
-    def _retry_or_take_apart(self, job: Job, tickets: list[_Ticket], error: Exception, began: float | None) -> None:
-        step, attempt = self._step, job.attempt
+    def _halve(self, tickets: list[_Ticket]) -> None:
+        self._step.failed += 1
+        if len(tickets) == 1:
+            tickets[0].most = (len(tickets[0].asked) + 1) // 2
+        for half in (tickets[: len(tickets) // 2], tickets[len(tickets) // 2 :]):
+            if half:
+                self._step.call_apart(half)
+
+    def _retry_or_take_apart(self, job: Job, tickets: list[_Ticket], error: Exception, began: float) -> None:
+        step = self._step
+        attempt = job.attempt
         again = self.try_again(job, error, began)
-        step.failed, step.retried = step.failed + self.failed, step.retried + self.retried
+        step.failed += self.failed
+        step.retried += self.retried
         self.failed = self.retried = 0
         for ticket in tickets:
-            trial = step.trial(ticket.job, error, began)  # So that the status says what each record waits on.
+            retries = step.note_failure(ticket.job, error, began)  # So that the status says what each record waits on.
             if not again:
-                ticket.spent = trial.failures + attempt
-                step.start(_Batch([ticket]))
-
-
-def _exhaust(function: Callable[[list[Any]], Any], values: list[Any]) -> Any:
-    """Runs a generator inside the call, where its thread or process and its timeout apply."""
-    results = function(values)
-    return [detached(each) for each in results] if isinstance(results, Iterator) else results
+                ticket.spent = retries.failures + attempt
+                step.call_apart([ticket])
 
 
 def _checked(result: Any, count: int) -> list[Any]:

@@ -1,57 +1,44 @@
-"""What an operator is built from: its node, its stage's shelves and the worker's shared parts."""
+"""What an operator is built from."""
 
-import asyncio
-from collections.abc import Hashable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Container, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 
-from asyncstreams._config.environment import Environment
+from asyncstreams._calls.call import Call
+from asyncstreams._calls.runners import Runners
+from asyncstreams._calls.shared import SharedLimits
 from asyncstreams._config.settings import Settings
+from asyncstreams._environment import Environment
 from asyncstreams._operators.destination import Destination
+from asyncstreams._operators.warnings import Warnings
 from asyncstreams._plan import Node, Stage
-from asyncstreams._policies import Breaker, Limit
-from asyncstreams._scheduling.gates import Circuits, Gate
-from asyncstreams._scheduling.limits import Limiter
-from asyncstreams._scheduling.slots import Slots
 from asyncstreams._state.global_store import GlobalStore
 from asyncstreams._state.keyed import StoreInfo
 
 
-class Host(Protocol):
-    """The worker, as operators see it."""
+@dataclass(frozen=True)
+class OperatorContext:
+    """An operator keeps the parts that it uses, and never this."""
 
-    settings: Settings
-    environment: Environment
-    loop: asyncio.AbstractEventLoop
-    slots: Slots
-    gates: list[Gate]
-    global_tables: dict[Node, GlobalStore]
-
-    def destination(self, topic: str) -> Destination:
-        """Raises `Pending` for a topic that has not been looked up yet."""
-
-    def shift(self, changelog: str) -> int: ...
-    def has_canonical_keys(self, topic: str) -> bool: ...
-    def stage_limiter(self, limit: Limit, stage: Stage | None) -> Limiter: ...
-    def circuits(self, breaker: Breaker) -> Circuits: ...
-    def on_close(self, close: "Closer") -> None: ...
-    def warn_rarely(self, about: Hashable, message: str, *arguments: object) -> None: ...
-
-
-class Closer(Protocol):
-    def __call__(self) -> object: ...
-
-
-class OperatorContext(NamedTuple):
-    host: Host
-    stage: Stage
     node: Node
     rank: int
-    shelves: dict[str, StoreInfo]
+    stage: Stage
+    stores: Mapping[str, StoreInfo]
+    calls: list[Call]  # The stage's steps, to which each adds itself.
+    settings: Settings
+    environment: Environment
+    warnings: Warnings
+    destination: Callable[[str], Destination]  # Raises `Pending` for a topic that has not been looked up yet.
+    canonical_topics: Container[str | None]  # The repartition topics in which equal keys have equal bytes.
+    global_stores: Mapping[Node, GlobalStore]
+    runners: Runners
+    limits: SharedLimits
+    pools: ExitStack  # Closed when the worker ends.
 
     @property
     def identity(self) -> tuple[str, int, str]:
-        """The arguments of `Operator`."""
-        return self.node.name, self.rank, self.node.policy.on_error or self.host.settings.error_policy
+        """A name, an index and an error policy, as `Operator` takes them."""
+        return self.node.name, self.rank, self.node.policy.on_error or self.settings.error_policy
 
     @property
     def tag(self) -> bytes:

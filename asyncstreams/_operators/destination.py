@@ -6,8 +6,8 @@ from functools import cache
 
 from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers, Partition
+from asyncstreams._core.job import Job, Output
 from asyncstreams._formats.names import murmur2
-from asyncstreams._scheduling.job import Job
 
 log = logging.getLogger("asyncstreams")
 
@@ -80,8 +80,8 @@ class Destination:
             )
         if not self.earliest <= timestamp <= self.latest:
             timestamp = self._checked(timestamp)
-        job.outputs.append((self.partitions[number], (key, value, timestamp, headers)))
-        job.weight += size
+        job.outputs.append(Output(self.partitions[number], key, value, timestamp, headers))
+        job.output_size += size
 
     def place(self, job: Job, key: bytes | None) -> int:
         """The partition of a key that is not in `placed`."""

@@ -1,8 +1,8 @@
 """Sends an item down each branch of a stream that is used several times."""
 
 from asyncstreams._codecs import detached
+from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._operators.sinks import Sink
-from asyncstreams._scheduling.job import Item, Job, Operator
 
 
 class Fan(Operator):

@@ -10,11 +10,11 @@ Which those are is judged by its stamp, so it does not matter how far behind the
 from typing import Any, NamedTuple
 
 from asyncstreams._codecs import detached, state_codec
+from asyncstreams._core.job import ROOT, Item, Job, Operator
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, JoinRow, Row, number_at, ordered
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.stateful import Expiring, write
-from asyncstreams._scheduling.job import ROOT, Item, Job, Operator
 from asyncstreams._state.keyed import KeyState
 
 _SIDES = (b"l", b"r")
@@ -34,9 +34,9 @@ class JoinSide(Expiring):
 
     late_warning = "Step %s got a late record, %g s behind event time (%d so far). Raise grace, or matches are missed."
 
-    def __init__(self, site: OperatorContext, shape: JoinShape, side: int) -> None:
-        super().__init__(site, shape.name)
-        topic = self.shelf.topic
+    def __init__(self, context: OperatorContext, shape: JoinShape, side: int) -> None:
+        super().__init__(context, shape.name)
+        topic = self.store.topic
         self._codecs = (
             state_codec(shape.types[0], f"{topic}.left", f"the left side of {shape.name}"),
             state_codec(shape.types[1], f"{topic}.right", f"the right side of {shape.name}"),
@@ -51,7 +51,7 @@ class JoinSide(Expiring):
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         timestamp, own_id = item.timestamp, job.id(item.path)
         stamp, time = job.stamp, job.time
-        if self.shelf.raised:
+        if self.store.raised:
             stamp, time = self.closed_by(job, item, stamp), self.closed_by(job, item, time)
         if timestamp + self._open_for <= stamp:
             self.count_late(job, item)
@@ -107,7 +107,7 @@ class JoinSide(Expiring):
 
     def _keep(self, job: Job, state: KeyState, slot: bytes, kept: JoinRow) -> None:
         due = self._timestamp(slot) + (self._open_for if kept.owed else self._kept_for)
-        write(job, state, self.shelf, slot, (rows.pack(kept), EVENT, due))
+        write(job, state, self.store, slot, (rows.pack(kept), EVENT, due))
 
     def _timestamp(self, slot: bytes) -> int:
         return number_at(slot, len(self.prefix) + 1)

@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from asyncstreams._api.record import HeaderPairs, Record
-from asyncstreams._scheduling.job import Item, Job
+from asyncstreams._api.record import HeaderPairs, Record, WithBadKey
+from asyncstreams._core.job import Item, Job
 
 
 class LiveRecord(Record[Any, Any]):
-    __slots__ = ("_item", "_job")
-
     def __init__(self, job: Job, item: Item) -> None:
         self._job = job
         self._item = item
-        self._value = item.value
+        self._given = item.value
+
+    @property
+    def value(self) -> Any:
+        return self._given
 
     @property
     def key(self) -> Any:
@@ -49,24 +51,8 @@ class LiveRecord(Record[Any, Any]):
         try:
             key = None if self._item.key is None else self.key
         except Exception as error:
-            return _WithBadKey, (f"The key cannot be decoded. {type(error).__name__}: {error}", *self._rest())
+            return WithBadKey, (f"The key cannot be decoded. {type(error).__name__}: {error}", *self._rest())
         return Record, (key, *self._rest())
 
     def _shown_key(self) -> str:
         return repr(self._item.key)
-
-
-class _WithBadKey(Record[Any, Any]):
-    """A copy, as for a pool process. It holds a complaint for a key, and fails only a handler that reads it."""
-
-    __slots__ = ()
-
-    @property
-    def key(self) -> Any:
-        raise ValueError(super().key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WithBadKey, (super().key, *self._rest())
-
-    def _shown_key(self) -> str:
-        return "?"

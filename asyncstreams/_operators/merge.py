@@ -7,8 +7,8 @@ get their arm's tag. An item that comes alone keeps its id, whichever arm it too
 from heapq import heappop
 from typing import Any, NamedTuple
 
+from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._operators.context import OperatorContext
-from asyncstreams._scheduling.job import Item, Job, Operator
 
 
 class _Arrival(NamedTuple):
@@ -20,8 +20,8 @@ class _Arrival(NamedTuple):
 class Arm(Operator):
     """With `always`, its items have twins that a repartition has put in other jobs, where the merge cannot see them."""
 
-    def __init__(self, site: OperatorContext, number: int, tag: bytes, always: bool) -> None:
-        super().__init__(*site.identity)
+    def __init__(self, context: OperatorContext, number: int, tag: bytes, always: bool) -> None:
+        super().__init__(*context.identity)
         self._number = number
         self._tag = tag
         self._always = always
@@ -34,8 +34,8 @@ class Arm(Operator):
 
 
 class Merge(Operator):
-    def __init__(self, site: OperatorContext) -> None:
-        super().__init__(*site.identity)
+    def __init__(self, context: OperatorContext) -> None:
+        super().__init__(*context.identity)
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         items = [item]

@@ -5,17 +5,18 @@ attempt needs no undoing, and a handler in a thread, or one that outlives its ti
 """
 
 import logging
-from collections.abc import Callable, Sequence
-from datetime import datetime
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncstreams._api.context import Context, KeyValue
-from asyncstreams._api.durations import MAX_TIME, Duration, epoch_ms, looks_like_seconds, milliseconds, utc
+from asyncstreams._api.durations import MAX_TIME, epoch_ms, looks_like_seconds, milliseconds, utc
 from asyncstreams._api.errors import UsageError
-from asyncstreams._api.record import GivenHeaders, Timer, header_pairs
+from asyncstreams._api.record import Timer, header_pairs
 from asyncstreams._api.store import Store
-from asyncstreams._codecs import Codec, detached, state_codec
+from asyncstreams._codecs import detached, state_codec
+from asyncstreams._core.job import Item, Job, Operator
+from asyncstreams._core.timers import Due
 from asyncstreams._formats import Unreadable, names, rows
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
 from asyncstreams._operators.context import OperatorContext
@@ -23,40 +24,41 @@ from asyncstreams._operators.live import LiveRecord
 from asyncstreams._operators.remote import run_remotely, snapshot
 from asyncstreams._operators.stateful import check_size, state_of, write
 from asyncstreams._operators.steps import Step
-from asyncstreams._scheduling.job import Item, Job, Operator
 from asyncstreams._state.keyed import StoreInfo
 
 log = logging.getLogger("asyncstreams")
 
 
-class BoundStore(NamedTuple):
-    shelf: StoreInfo
-    codec: Codec
-    ttl: int | None
+class BoundStore:
+    def __init__(self, declared: Store[Any], store: StoreInfo) -> None:
+        self.store = store
+        self.codec = state_codec(declared._type, store.topic, declared._name)
+        self.ttl = None if declared._ttl is None else max(1, round(declared._ttl * 1000))
 
     def read(self, found: dict[bytes, Row], time: int) -> Any:
-        row = found.get(self.shelf.prefix)
+        row = found.get(self.store.prefix)
         return None if row is None or (row[1] and row[2] <= time) else self.codec.decode(row[0])
 
 
 class Process(Step):
     def __init__(
         self,
-        site: OperatorContext,
+        context: OperatorContext,
         function: Callable[..., Any],
         stores: Sequence[Store[Any]],
         twin: "Process | None" = None,
     ) -> None:
-        self._remote = site.node.policy.run_in == "process"
-        super().__init__(site, partial(run_remotely, function) if self._remote else function, twin)
-        self.stores: dict[Store[Any], BoundStore] = {}
-        for store in stores:
-            shelf = site.shelves[store._name]
-            ttl = None if store._ttl is None else max(1, round(store._ttl * 1000))
-            self.stores[store] = BoundStore(shelf, state_codec(store._type, shelf.topic, store._name), ttl)
-        self.timers = site.shelves.get(self.name) if any(each.shape == "timers" for each in site.node.stores) else None
-        self.lag = site.node.lag
-        self.wall = site.host.environment.wall
+        remote = context.node.policy.run_in == "process"
+        super().__init__(context, partial(run_remotely, function) if remote else function, twin)
+        self.expands = True
+        self._remote = remote
+        self.first_branch = self.tag + b"0"
+        self.stores = {declared: BoundStore(declared, context.stores[declared._name]) for declared in stores}
+        self.timers = (
+            context.stores.get(self.name) if any(each.shape == "timers" for each in context.node.stores) else None
+        )
+        self.lag = context.node.lag
+        self.wall = context.environment.wall
         self.on_timer: OnTimer | None = None
         self._warned_of_seconds = False
 
@@ -66,9 +68,9 @@ class Process(Step):
             message = "Step %s set a timer at=%d, which looks like epoch seconds. Give milliseconds or a datetime."
             log.warning(message, self.name, due)
 
-    def with_timers(self, site: OperatorContext, on_timer: Callable[..., Any] | None) -> "Process":
+    def with_timers(self, context: OperatorContext, on_timer: Callable[..., Any] | None) -> "Process":
         if on_timer and self.timers:
-            self.on_timer = self.timers.on_due = OnTimer(site, on_timer, list(self.stores), self)
+            self.on_timer = self.timers.on_due = OnTimer(context, on_timer, list(self.stores), self)
         return self
 
     def connect(self, ports: list[Operator | None]) -> None:
@@ -87,13 +89,14 @@ class Process(Step):
         context._unreadable = None  # That counts only if the handler asks for the value.
         return self.function(subject, remote)
 
-    def recover(self, job: Job, error: BaseException, began: float | None = None) -> Operator | None:
+    def recover_since(self, job: Job, error: BaseException, began: float) -> Operator | None:
         context = job.context
         if isinstance(context, LiveContext):
-            context._open, job.context = False, None
+            context._open = False
+            job.context = None
             if context._unreadable is not None:  # No retry can help, whatever the handler made of the error.
                 return job.task.give_up(job, self, context._unreadable, job.attempt)
-        return super().recover(job, error, began)
+        return super().recover_since(job, error, began)
 
     def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:
         context: LiveContext = job.context
@@ -101,11 +104,12 @@ class Process(Step):
             result._replay(context, self.stores)
         if context._unreadable is not None:  # The handler caught it, and went on without the key's state.
             raise context._unreadable
-        job.context, context._open = None, False
+        context._open = False
+        job.context = None
         if context._writes:
             state = state_of(job)
-            for slot, (shelf, row) in context._writes.items():
-                write(job, state, shelf, slot, row)
+            for slot, (store, row) in context._writes.items():
+                write(job, state, store, slot, row)
         emitted = context._emitted
         if len(emitted) == 1:
             job.item = emitted[0]
@@ -117,20 +121,20 @@ class Process(Step):
 
 class OnTimer(Process):
     def call(self, job: Job, item: Item) -> Any:
-        slot, row = item.value
-        timer = rows.unpack_timer(row[0])
-        item.timestamp, job.stamp = timer.due, max(job.stamp, timer.stamp)
+        due: Due = item.value
+        slot = due.slot
+        timer = rows.unpack_timer(due.row[0])
+        item.timestamp = timer.due
+        job.stamp = max(job.stamp, timer.stamp)
         job.seed = names.child_id(timer.parent, b"%s@%s" % (self.tag, slot))
         name = slot.partition(b"\0")[2].decode()
         return self._invoke(job, item, Timer(item.key_codec.load(item.key), name, utc(timer.due)))
 
-    def tenant(self, item: Item) -> None:
-        """A timer has no value to tell its tenant by."""
+    def tenant(self, item: Item) -> Hashable:
+        return None  # A timer has no value to tell its tenant by.
 
 
 class LiveContext(Context[Any]):
-    __slots__ = ("_emitted", "_item", "_job", "_open", "_step", "_unreadable", "_writes")
-
     def __init__(self, step: Process, job: Job, item: Item) -> None:
         self._step = step
         self._job = job
@@ -148,25 +152,25 @@ class LiveContext(Context[Any]):
     def id(self) -> str:
         return self._job.id(self._item.path).hex()
 
-    def emit(self, value: Any, headers: GivenHeaders | None = None) -> None:
+    def emit(self, value: Any, headers: Any = None) -> None:
         if not self._open:
             raise self._closed()
-        child = self._item.child(detached(value), b"%s%d" % (self._step.tag, len(self._emitted)))
+        branch = b"%s%d" % (self._step.tag, len(self._emitted)) if self._emitted else self._step.first_branch
+        child = self._item.child(detached(value), branch)
         if headers:
             child.headers = (*child.headers, *header_pairs(headers))
         self._emitted.append(child)
 
-    def state(self, store: Store[Any]) -> KeyValue[Any]:
+    def state(self, store: Any) -> KeyValue[Any]:
         try:
             return _LiveValue(self, self._step.stores[store])
         except (KeyError, TypeError):
             raise UsageError(f"Step {self._step.name} uses {store!r}. Add it to process(..., stores=[...]).") from None
 
-    def schedule(
-        self, name: str, *, after: Duration | None = None, at: datetime | int | None = None, clock: str = "event"
-    ) -> None:
-        shelf, slot = self._timer(name)
-        job, step = self._job, self._step
+    def schedule(self, name: object, *, after: object = None, at: object = None, clock: object = "event") -> None:
+        store, slot = self._timer(name)
+        job = self._job
+        step = self._step
         if (after is None) == (at is None) or clock not in ("event", "wall"):
             raise UsageError("schedule takes either after= or at=, and clock='event' or clock='wall'.")
         start = self._item.timestamp if clock == "event" else step.wall()
@@ -175,73 +179,70 @@ class LiveContext(Context[Any]):
         if after is None and looks_like_seconds(due):
             step.warn_of_seconds(due)
         if job.record is None and job.time >= job.task.ran_out:
-            self._writes[slot] = (shelf, None)  # Time has run out. A timer that renews itself would never end.
+            self._writes[slot] = (store, None)  # Time has run out. A timer that renews itself would never end.
             return
         value = rows.pack(rows.TimerRow(due, job.stamp, job.id(self._item.path)))
         row = (value, WALL, due) if clock == "wall" else (value, EVENT, max(due + step.lag, job.time))
-        self._writes[slot] = (shelf, row)
+        self._writes[slot] = (store, row)
 
-    def cancel(self, name: str) -> None:
-        shelf, slot = self._timer(name)
-        self._writes[slot] = (shelf, None)
+    def cancel(self, name: object) -> None:
+        store, slot = self._timer(name)
+        self._writes[slot] = (store, None)
 
     def _closed(self) -> UsageError:
         return UsageError(f"The context of step {self._step.name} was used after its handler had returned.")
 
-    def _timer(self, name: str) -> tuple[StoreInfo, bytes]:
-        shelf = self._step.timers
+    def _timer(self, name: object) -> tuple[StoreInfo, bytes]:
+        store = self._step.timers
         if not self._open:
             raise self._closed()
-        if shelf is None:
+        if store is None:
             raise UsageError(f"Step {self._step.name} uses timers. Give it process(..., on_timer=..., name=...).")
         if not isinstance(name, str) or len(name.encode()) > rows.MAX_SUB_BYTES:
             raise UsageError(f"A timer's name is text of at most {rows.MAX_SUB_BYTES} bytes, not {name!r:.80}")
-        slot = shelf.prefix + name.encode()
+        slot = store.prefix + name.encode()
         state_of(self._job)
-        check_size(self._job, shelf, slot, bytes(64))
-        return shelf, slot
+        check_size(self._job, store, slot, bytes(64))
+        return store, slot
 
 
 class _LiveValue(KeyValue[Any]):
-    __slots__ = ("_context", "_store")
-
-    def __init__(self, context: LiveContext, store: BoundStore) -> None:
+    def __init__(self, context: LiveContext, bound: BoundStore) -> None:
         self._context = context
-        self._store = store
+        self._job = context._job
+        self._bound = bound
+        self._store = bound.store
 
     def get(self, default: Any = None) -> Any:
-        context, (shelf, codec, _) = self._context, self._store
-        job, written = context._job, context._writes.get(shelf.prefix)
-        row = written[1] if written else (job.state or state_of(job)).rows.get(shelf.prefix)
-        if row is None or (row[1] and row[2] <= job.stamp):
+        slot = self._store.prefix
+        writes = self._context._writes
+        row = writes[slot][1] if writes and slot in writes else state_of(self._job).rows.get(slot)
+        if row is None or (row[1] and row[2] <= self._job.stamp):
             return default
         try:
-            return codec.decode(row[0])
+            return self._bound.codec.decode(row[0])
         except Unreadable as error:
-            context._unreadable = error
+            self._context._unreadable = error
             raise
 
     def set(self, value: Any) -> None:
-        context, (shelf, codec, ttl) = self._context, self._store
-        job = context._job
-        if not context._open:
-            raise context._closed()
-        data = codec.encode(value) if value is not None else codec.dump(None)
+        codec = self._bound.codec
+        data = codec.dump(None) if value is None else codec.encode(value)
         if data is None:
             self.delete()
-            return
-        if job.key is None or len(data) + len(shelf.prefix) + len(job.key) > shelf.limit:
-            state_of(job)
-            check_size(job, shelf, shelf.prefix, data)
-        if ttl is None:
-            context._writes[shelf.prefix] = (shelf, (data, NO_CLOCK, 0))
+        elif self._bound.ttl is None:
+            self._write((data, NO_CLOCK, 0))
         else:
-            start = job.stamp if job.stamp >= 0 else context._item.timestamp
-            context._writes[shelf.prefix] = (shelf, (data, EVENT, min(MAX_TIME - 1, start + ttl)))
+            start = self._job.stamp if self._job.stamp >= 0 else self._context._item.timestamp
+            self._write((data, EVENT, min(MAX_TIME - 1, start + self._bound.ttl)))
 
     def delete(self) -> None:
-        context, shelf = self._context, self._store.shelf
-        if not context._open:
-            raise context._closed()
-        state_of(context._job)
-        context._writes[shelf.prefix] = (shelf, None)
+        self._write(None)
+
+    def _write(self, row: Row | None) -> None:
+        if not self._context._open:
+            raise self._context._closed()
+        state_of(self._job)
+        if row is not None:
+            check_size(self._job, self._store, self._store.prefix, row[0])
+        self._context._writes[self._store.prefix] = (self._store, row)

@@ -4,18 +4,18 @@ from typing import Any
 
 from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._codecs import exact_codec
+from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._formats import stamps
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.sinks import passed_on
-from asyncstreams._scheduling.job import Item, Job, Operator
 
 
 class Repartition(Operator):
-    def __init__(self, site: OperatorContext, topic: str, value: Any) -> None:
-        super().__init__(*site.identity)
+    def __init__(self, context: OperatorContext, topic: str, value: Any) -> None:
+        super().__init__(*context.identity)
         self._codec = exact_codec(value, topic, f"The value for {topic}")
-        self._destination = site.host.destination(topic)
-        self._lag = site.node.lag
+        self._destination = context.destination(topic)
+        self._lag = context.node.lag
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         flags = (stamps.LEADS if job.leads else 0) | (stamps.REPLAYED if job.replayed else 0)

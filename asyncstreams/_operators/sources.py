@@ -5,9 +5,9 @@ import logging
 from asyncstreams._api.durations import SECONDS_END, epoch_ms, looks_like_seconds, utc
 from asyncstreams._codecs import codec_for
 from asyncstreams._codecs.keys import ForeignKeys
+from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._plan import Input
-from asyncstreams._scheduling.job import Item, Job, Operator
 
 log = logging.getLogger("asyncstreams")
 
@@ -18,33 +18,40 @@ _MAX_AHEAD = 3_600_000
 class Source(Operator):
     """Decodes the values of one topic."""
 
-    def __init__(self, site: OperatorContext, entry: Input, topic: str) -> None:
-        super().__init__(*site.identity)
-        as_json = site.host.environment.as_json and entry.kind != "repartition"
+    def __init__(self, context: OperatorContext, entry: Input, topic: str) -> None:
+        super().__init__(*context.identity)
+        as_json = context.environment.as_json and entry.kind != "repartition"
         self.key_codec = codec_for(entry.key, topic, is_key=True)
         self.codec = codec_for(entry.value, topic, as_json=as_json)
-        self.decode = self.codec.decode
-        self._host = site.host
+        self._decode = self.codec.quick_decode
+        self._warnings = context.warnings
+        self._environment = context.environment
         self._topic = topic
-        self.expects_keys = entry.order == "key"
+        self._expects_keys = entry.order == "key"
         self._timestamp = entry.timestamp
-        self.timed = entry.timestamp is not None or (site.stage.timed and entry.kind != "repartition")
-        self._earliest, self._latest = SECONDS_END, -1  # Timestamps between these need no closer look.
-        keeps_foreign_keys = site.stage.joint and entry.kind != "repartition" and not as_json
+        self._timed = entry.timestamp is not None or (context.stage.timed and entry.kind != "repartition")
+        self._earliest = SECONDS_END  # Timestamps between these two need no closer look.
+        self._latest = -1
+        keeps_foreign_keys = context.stage.joint and entry.kind != "repartition" and not as_json
         self._foreign_keys = ForeignKeys(entry.key, topic) if keeps_foreign_keys else None
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         data = item.value
-        value = self.codec.load(None) if data is None else self.decode(data)
-        if self.timed:
+        try:
+            value = self.codec.load(None) if data is None else self._decode(data)
+        except Exception:
+            if self._decode is self.codec.decode:
+                raise
+            value = self.codec.load(data)
+        if self._timed:
             timestamp = item.timestamp if self._timestamp is None or data is None else epoch_ms(self._timestamp(value))
             if not self._earliest <= timestamp <= self._latest:
                 self._check(timestamp)
             item.timestamp = timestamp
-        if item.key is None and self.expects_keys:
-            self.expects_keys = False
+        if item.key is None and self._expects_keys:
+            self._expects_keys = False
             message = "%s has records with a null key, which run in no order. Give them keys, or set order=."
-            self._host.warn_rarely(self, message, self._topic)
+            self._warnings.rarely(self, message, self._topic)
         if self._foreign_keys is not None and item.key is not None and not self._foreign_keys.check(item.key):
             self._foreign_keys = None
         item.value = value
@@ -52,7 +59,7 @@ class Source(Operator):
 
     def _check(self, timestamp: int) -> None:
         if timestamp > self._latest:
-            self._latest = self._host.environment.wall() + _MAX_AHEAD
+            self._latest = self._environment.wall() + _MAX_AHEAD
         if self._earliest and looks_like_seconds(timestamp):
             self._earliest = 0
             log.warning(

@@ -1,20 +1,12 @@
 """What the operators that keep rows have in common."""
 
-from typing import NamedTuple
-
 from asyncstreams._api.errors import Reject
 from asyncstreams._codecs import Codec
+from asyncstreams._core.job import Item, Job, Operator
+from asyncstreams._core.timers import Due
 from asyncstreams._formats.rows import Row
 from asyncstreams._operators.context import OperatorContext
-from asyncstreams._scheduling.job import Item, Job, Operator
 from asyncstreams._state.keyed import KeyState, StoreInfo
-
-
-class Due(NamedTuple):
-    """The value of the item that a shelf's `on_due` operator is given. The row is deleted already."""
-
-    slot: bytes
-    row: Row
 
 
 class StillLate(Reject):
@@ -27,51 +19,51 @@ def state_of(job: Job) -> KeyState:
     return job.state
 
 
-def check_size(job: Job, shelf: StoreInfo, slot: bytes, value: bytes) -> None:
-    if len(value) + len(slot) + len(job.key or b"") > shelf.limit:
+def check_size(job: Job, store: StoreInfo, slot: bytes, value: bytes) -> None:
+    if len(value) + len(slot) + len(job.key or b"") > store.limit:
         raise ValueError(
-            f"The state in {shelf.name} takes {len(value):,} bytes, and its changelog takes at most {shelf.limit:,}. "
-            f"Make it smaller, or raise max.message.bytes of {shelf.topic}."
+            f"The state in {store.name} takes {len(value):,} bytes, and its changelog takes at most {store.limit:,}. "
+            f"Make it smaller, or raise max.message.bytes of {store.topic}."
         )
 
 
-def write(job: Job, state: KeyState, shelf: StoreInfo, slot: bytes, row: Row | None) -> None:
+def write(job: Job, state: KeyState, store: StoreInfo, slot: bytes, row: Row | None) -> None:
     """Sets or deletes a row, as an effect of the job."""
-    if row is not None and len(row[0]) + len(slot) + len(job.key or b"") > shelf.limit:
-        check_size(job, shelf, slot, row[0])
-    old = state.put(shelf, slot, row)
+    if row is not None:
+        check_size(job, store, slot, row[0])
+    old = state.put(store, slot, row)
     if old is not None or row is not None:
         if job.undo is None:
-            job.undo = [(shelf, slot, old)]
+            job.undo = [(store, slot, old)]
         else:
-            job.undo.append((shelf, slot, old))
+            job.undo.append((store, slot, old))
 
 
 class Stateful(Operator):
-    """An operator with one shelf, named after it. `update` writes rows as it goes and forks items only at its end."""
+    """An operator with one store, named after it. `update` writes rows as it goes and forks items only at its end."""
 
     codec: Codec
     late_warning = "Step %s left out a late record, %g s behind event time (%d so far). Raise grace to count it."
 
-    def __init__(self, site: OperatorContext, name: str | None = None) -> None:
-        super().__init__(*site.identity)
-        self.shelf = site.shelves[name or site.node.name]
-        self.prefix = self.shelf.prefix
-        self.tag = site.tag
-        self.lag = site.node.lag
+    def __init__(self, context: OperatorContext, name: str | None = None) -> None:
+        super().__init__(*context.identity)
+        self.store = context.stores[name or context.node.name]
+        self.prefix = self.store.prefix
+        self.tag = context.tag
+        self.lag = context.node.lag
         self.late = 0
-        self._host = site.host
+        self._warnings = context.warnings
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         raise NotImplementedError
 
     def apply(self, job: Job, item: Item) -> Operator | None:
-        state = job.state or state_of(job)
+        state = state_of(job)
         kept = len(job.undo) if job.undo else 0
         try:
             return self.update(job, item, state)
         except BaseException:
-            state.roll_back(job.undo or [], kept)
+            job.roll_back(kept)
             raise
 
     def read(self, rows: dict[bytes, Row], time: int) -> object:
@@ -82,41 +74,42 @@ class Stateful(Operator):
         """`time`, moved on so far that what closed before the grace was raised stays closed."""
         if job.record is None and item.timestamp + self.lag >= time:  # A result that this step has waited for.
             return time
-        changes = self.shelf.raised.get(job.task.number, [])
-        return max([time, *(min(time, changed) + longer for changed, longer in changes)])
+        changes = self.store.raised.get(job.task.number, [])
+        return max([time, *[min(time, changed) + longer for changed, longer in changes]])
 
     def count_late(self, job: Job, item: Item) -> None:
         behind = (job.stamp - self.lag - item.timestamp) / 1000
         if job.replayed:
             raise StillLate(f"The record is {behind:g} s behind event time, and its window in {self.name} has closed.")
         self.late += 1
-        self._host.warn_rarely(self, self.late_warning, self.name, behind, self.late)
+        self._warnings.rarely(self, self.late_warning, self.name, behind, self.late)
 
 
 class OnDue(Operator):
     """Hands a row that has fallen due back to the operator that wrote it."""
 
-    def __init__(self, site: OperatorContext, owner: "Expiring") -> None:
-        super().__init__(*site.identity)
+    def __init__(self, context: OperatorContext, owner: "Expiring") -> None:
+        super().__init__(*context.identity)
         self._owner = owner
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         state = state_of(job)
         kept = len(job.undo or ())
         try:
-            following = self._owner.expire(job, item, state, *item.value)
+            due: Due = item.value
+            following = self._owner.expire(job, item, state, due.slot, due.row)
         except BaseException:
-            state.roll_back(job.undo or [], kept)
+            job.roll_back(kept)
             raise
         # The window has closed even if its result is skipped further on, so nothing is left to undo.
-        job.undo = [(shelf, slot, state.rows.get(slot)) for shelf, slot, _ in job.undo or ()]
+        job.undo = [(store, slot, state.rows.get(slot)) for store, slot, _ in job.undo or ()]
         return following
 
 
 class Expiring(Stateful):
-    def __init__(self, site: OperatorContext, name: str | None = None) -> None:
-        super().__init__(site, name)
-        self.shelf.on_due = OnDue(site, self)
+    def __init__(self, context: OperatorContext, name: str | None = None) -> None:
+        super().__init__(context, name)
+        self.store.on_due = OnDue(context, self)
 
     def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
         raise NotImplementedError

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asyncstreams._codecs import Codec, StateCodec, codec_for, detached, state_codec
+from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, ordered
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.misses import Misses
 from asyncstreams._operators.stateful import Expiring, Stateful, write
 from asyncstreams._plan import Input, Node, Stage
-from asyncstreams._scheduling.job import Item, Job, Operator
 from asyncstreams._state.keyed import KeyState
 
 _END = b"\xff" * 9  # Above every sub that holds a time.
@@ -36,16 +36,16 @@ class Accumulator(NamedTuple):
 
 
 class Aggregate(Stateful):
-    def __init__(self, site: OperatorContext, accumulator: Accumulator) -> None:
-        super().__init__(site)
-        self.codec = state_codec(accumulator.type, self.shelf.topic, self.shelf.name)
+    def __init__(self, context: OperatorContext, accumulator: Accumulator) -> None:
+        super().__init__(context)
+        self.codec = state_codec(accumulator.type, self.store.topic, self.store.name)
         self._fold = accumulator.fold
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         row = state.rows.get(self.prefix)
         total = self._fold(self.codec, row[0] if row else None, item.value)
         data = self.codec.dump(total)
-        write(job, state, self.shelf, self.prefix, None if data is None else (data, NO_CLOCK, 0))
+        write(job, state, self.store, self.prefix, None if data is None else (data, NO_CLOCK, 0))
         item.value = total
         return self.next
 
@@ -62,12 +62,12 @@ class TopicTable(Expiring):
     and it replaces the key's value when it falls due.
     """
 
-    def __init__(self, site: OperatorContext, entry: Input) -> None:
-        super().__init__(site)
-        codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
-        self.codec = StateCodec(codec, self.shelf.name)
-        self._versioned = _reads_repartition(site.stage)
-        self._misses = self.shelf.misses = Misses(entry.topics[0], site.host.environment.wall)
+    def __init__(self, context: OperatorContext, entry: Input) -> None:
+        super().__init__(context)
+        codec = codec_for(entry.value, entry.topics[0], as_json=context.environment.as_json)
+        self.codec = StateCodec(codec, self.store.name)
+        self._versioned = _reads_repartition(context.stage)
+        self._misses = self.store.misses = Misses(entry.topics[0], context.environment.wall)
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         data = job.record.value if job.record else None
@@ -77,15 +77,15 @@ class TopicTable(Expiring):
             self._misses.check_row(job.key, item.timestamp, job.record.timestamp)
         if self._versioned and not job.current and job.stamp > job.time:
             version = (b"" if data is None else b"=" + data, EVENT, job.stamp)
-            write(job, state, self.shelf, self.prefix + ordered(job.stamp), version)
+            write(job, state, self.store, self.prefix + ordered(job.stamp), version)
         else:
             for slot in state.between(self.prefix + b"\0", self.prefix + _END) if self._versioned else ():
-                write(job, state, self.shelf, slot, None)
-            write(job, state, self.shelf, self.prefix, None if data is None else (data, NO_CLOCK, 0))
+                write(job, state, self.store, slot, None)
+            write(job, state, self.store, self.prefix, None if data is None else (data, NO_CLOCK, 0))
         return self.next
 
     def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
-        write(job, state, self.shelf, self.prefix, (row[0][1:], NO_CLOCK, 0) if row[0] else None)
+        write(job, state, self.store, self.prefix, (row[0][1:], NO_CLOCK, 0) if row[0] else None)
         return None
 
     def read(self, rows: dict[bytes, Row], time: int) -> object:
@@ -107,12 +107,12 @@ def _reads_repartition(stage: Stage) -> bool:
 class Lookup(Operator):
     """Pairs a record with a table's value, which a subclass finds."""
 
-    def __init__(self, site: OperatorContext, codec: Codec, keep_unmatched: bool) -> None:
-        super().__init__(*site.identity)
+    def __init__(self, context: OperatorContext, codec: Codec, keep_unmatched: bool) -> None:
+        super().__init__(*context.identity)
         self.missed = 0
         self._codec = codec
         self._keep_unmatched = keep_unmatched
-        self._tag = site.tag
+        self._tag = context.tag
 
     def find(self, job: Job, item: Item) -> bytes | None:
         raise NotImplementedError
@@ -133,12 +133,12 @@ class Lookup(Operator):
 
 class TableJoin(Lookup):
     def __init__(
-        self, site: OperatorContext, table: Node, codec: Callable[[OperatorContext], Codec], keep_unmatched: bool
+        self, context: OperatorContext, table: Node, codec: Callable[[OperatorContext], Codec], keep_unmatched: bool
     ) -> None:
-        super().__init__(site, codec(site), keep_unmatched)
-        self._shelf = site.shelves[table.name]
-        self._prefix = self._shelf.prefix
-        self._versioned = table.kind == "table" and _reads_repartition(site.stage)
+        super().__init__(context, codec(context), keep_unmatched)
+        self._store = context.stores[table.name]
+        self._prefix = self._store.prefix
+        self._versioned = table.kind == "table" and _reads_repartition(context.stage)
 
     def find(self, job: Job, item: Item) -> bytes | None:
         if (state := job.state) is None:
@@ -148,7 +148,7 @@ class TableJoin(Lookup):
 
     def miss(self, job: Job, item: Item) -> None:
         self.missed += 1
-        misses: Misses | None = self._shelf.misses
+        misses: Misses | None = self._store.misses
         if misses is None or misses.warned or job.state is None or job.key is None:
             return
         later = job.state.between(self._prefix + ordered(job.stamp + 1), self._prefix + _END) if self._versioned else []
@@ -160,12 +160,12 @@ class TableJoin(Lookup):
 
 class GlobalJoin(Lookup):
     def __init__(
-        self, site: OperatorContext, table: Node, entry: Input, on: Callable[[Any], Any] | None, keep_unmatched: bool
+        self, context: OperatorContext, table: Node, entry: Input, on: Callable[[Any], Any] | None, keep_unmatched: bool
     ) -> None:
-        codec = codec_for(entry.value, entry.topics[0], as_json=site.host.environment.as_json)
-        super().__init__(site, codec, keep_unmatched)
-        self._table = site.host.global_tables[table]
-        self._index_of_record = self._table.keys.of_stream(site.node.key_type, site.node.key_topic)
+        codec = codec_for(entry.value, entry.topics[0], as_json=context.environment.as_json)
+        super().__init__(context, codec, keep_unmatched)
+        self._table = context.global_stores[table]
+        self._index_of_record = self._table.keys.of_stream(context.node.key_type, context.node.key_topic)
         self._on = on
 
     def find(self, job: Job, item: Item) -> bytes | None:

@@ -12,12 +12,12 @@ from asyncstreams._api.durations import utc
 from asyncstreams._api.record import Windowed
 from asyncstreams._api.windows import Hopping, Session, Sliding
 from asyncstreams._codecs import state_codec
+from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._formats import names
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, number_at, ordered
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.stateful import Expiring, write
 from asyncstreams._operators.tables import Accumulator
-from asyncstreams._scheduling.job import Item, Job, Operator
 from asyncstreams._state.keyed import KeyState
 
 CHANGES, FINAL, LATE = range(3)
@@ -29,9 +29,9 @@ class Windows(Expiring):
 
     before_end = 0  # How far a window's last instant, which is its final result's time, lies before its end.
 
-    def __init__(self, site: OperatorContext, accumulator: Accumulator) -> None:
-        super().__init__(site)
-        self.codec = state_codec(accumulator.type, self.shelf.topic, self.shelf.name)
+    def __init__(self, context: OperatorContext, accumulator: Accumulator) -> None:
+        super().__init__(context)
+        self.codec = state_codec(accumulator.type, self.store.topic, self.store.name)
         self.accumulator = accumulator
         self.final: Operator | None = None
         self.too_late: Operator | None = None
@@ -49,11 +49,11 @@ class Windows(Expiring):
         start, end, data = window
         item.value, item.timestamp = Windowed(utc(start), utc(end), self.codec.decode(data)), end - self.before_end
         # A window closes once, so its id leaves out the total, which a rerun may fold in another order.
-        job.seed = names.row_id(self.shelf.topic, job.task.number, job.key or b"", slot, b"")
+        job.seed = names.row_id(self.store.topic, job.task.number, job.key or b"", slot, b"")
         return self.final
 
     def read(self, rows: dict[bytes, Row], time: int) -> object:
-        found = (self.contents(slot, rows[slot]) for slot in sorted(rows) if slot.startswith(self.prefix))
+        found = [self.contents(slot, rows[slot]) for slot in sorted(rows) if slot.startswith(self.prefix)]
         return [Windowed(utc(start), utc(end), self.codec.decode(data)) for start, end, data in filter(None, found)]
 
     def miss(self, job: Job, item: Item) -> Operator | None:
@@ -73,8 +73,8 @@ class Windows(Expiring):
 class HoppingWindows(Windows):
     before_end = 1
 
-    def __init__(self, site: OperatorContext, accumulator: Accumulator, shape: Hopping) -> None:
-        super().__init__(site, accumulator)
+    def __init__(self, context: OperatorContext, accumulator: Accumulator, shape: Hopping) -> None:
+        super().__init__(context, accumulator)
         self._size, self._step, self._grace = shape._size, shape._step, shape._grace
         self._fold_in = accumulator.add
         self._about = lru_cache(1024)(self._work_out)
@@ -82,7 +82,7 @@ class HoppingWindows(Windows):
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         timestamp, size, step = item.timestamp, self._size, self._step
         last = timestamp - timestamp % step
-        stamp = self.closed_by(job, item, job.stamp) if self.shelf.raised else job.stamp
+        stamp = self.closed_by(job, item, job.stamp) if self.store.raised else job.stamp
         closed = stamp - self.lag - self._grace - size  # The start of the latest window that has closed.
         if last <= closed:
             return self.miss(job, item)
@@ -105,7 +105,7 @@ class HoppingWindows(Windows):
         slot, due, opens, ends, branch = self._about(start)
         row = state.rows.get(slot)
         total = self._fold_in(self.codec.decode(row[0]), value) if row else self.accumulator.first(value)
-        write(job, state, self.shelf, slot, (self.dump(total), EVENT, due))
+        write(job, state, self.store, slot, (self.dump(total), EVENT, due))
         return Windowed(opens, ends, total), branch
 
     def _work_out(self, start: int) -> tuple[bytes, int, datetime, datetime, bytes]:
@@ -122,14 +122,14 @@ class HoppingWindows(Windows):
 class SessionWindows(Windows):
     """The sub is the end and then the start. Open sessions never overlap, so that is the order of both."""
 
-    def __init__(self, site: OperatorContext, accumulator: Accumulator, shape: Session) -> None:
-        super().__init__(site, accumulator)
+    def __init__(self, context: OperatorContext, accumulator: Accumulator, shape: Session) -> None:
+        super().__init__(context, accumulator)
         self._gap = shape._gap
         self._open_for = shape._gap + shape._grace + self.lag + 1
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         start = end = timestamp = item.timestamp
-        stamp = self.closed_by(job, item, job.stamp) if self.shelf.raised else job.stamp
+        stamp = self.closed_by(job, item, job.stamp) if self.store.raised else job.stamp
         lowest = max(timestamp - self._gap, stamp - self._open_for + 1)
         touched = []
         slot = state.after(self.prefix + ordered(lowest))
@@ -144,9 +144,9 @@ class SessionWindows(Windows):
             return self.miss(job, item)
         total = self._merged([data for _, data in touched], item.value)
         for slot, _ in touched:
-            write(job, state, self.shelf, slot, None)
+            write(job, state, self.store, slot, None)
         row = (self.dump(total), EVENT, end + self._open_for)
-        write(job, state, self.shelf, self.prefix + ordered(end) + ordered(start), row)
+        write(job, state, self.store, self.prefix + ordered(end) + ordered(start), row)
         self.changed(job, item, [(start, end, total)])
         return None
 
@@ -175,14 +175,14 @@ class SlidingWindows(Windows):
     record came after some of its windows had closed, is no window and gives no result.
     """
 
-    def __init__(self, site: OperatorContext, accumulator: Accumulator, shape: Sliding) -> None:
-        super().__init__(site, accumulator)
+    def __init__(self, context: OperatorContext, accumulator: Accumulator, shape: Sliding) -> None:
+        super().__init__(context, accumulator)
         self._size = shape._size
         self._open_for = shape._grace + self.lag + 1
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         enters, leaves = max(item.timestamp, self._size), item.timestamp + self._size + 1
-        stamp = self.closed_by(job, item, job.stamp) if self.shelf.raised else job.stamp
+        stamp = self.closed_by(job, item, job.stamp) if self.store.raised else job.stamp
         first = max(enters, stamp - self._open_for + 1)  # The end of the earliest open window that can hold it.
         low, high = self.prefix + ordered(first), self.prefix + ordered(leaves)
         if first > enters and not any(state.rows[slot][0][0] & _REAL for slot in state.between(low, high)):
@@ -194,7 +194,7 @@ class SlidingWindows(Windows):
             data, _, due = state.rows[slot]
             stored = data[1:] if data[0] & _FILLED else None
             total = self.accumulator.fold(self.codec, stored, self.accumulator.own(item.value))
-            write(job, state, self.shelf, slot, (bytes([data[0] | _FILLED]) + self.dump(total), EVENT, due))
+            write(job, state, self.store, slot, (bytes([data[0] | _FILLED]) + self.dump(total), EVENT, due))
             if data[0] & _REAL:
                 end = number_at(slot, len(self.prefix))
                 changes.append((end - self._size, end, total))
@@ -205,9 +205,9 @@ class SlidingWindows(Windows):
 
     def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
         if (previous := self._before(state, slot)) is not None:
-            write(job, state, self.shelf, previous, None)
+            write(job, state, self.store, previous, None)
         if row[0][0] & _FILLED:
-            write(job, state, self.shelf, slot, (bytes([_FILLED]) + row[0][1:], NO_CLOCK, 0))
+            write(job, state, self.store, slot, (bytes([_FILLED]) + row[0][1:], NO_CLOCK, 0))
         return super().expire(job, item, state, slot, row)
 
     def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes] | None:
@@ -224,7 +224,7 @@ class SlidingWindows(Windows):
         else:
             previous = self._before(state, slot)
             data = b"\0" if previous is None else state.rows[previous][0]
-        write(job, state, self.shelf, slot, (bytes([data[0] & _FILLED | real]) + data[1:], EVENT, end + self._open_for))
+        write(job, state, self.store, slot, (bytes([data[0] & _FILLED | real]) + data[1:], EVENT, end + self._open_for))
         return True
 
     def _before(self, state: KeyState, slot: bytes) -> bytes | None:
@@ -232,12 +232,12 @@ class SlidingWindows(Windows):
         return previous if previous is not None and previous.startswith(self.prefix) else None
 
 
-def build_windows(site: OperatorContext, accumulator: Accumulator, shape: Shape) -> Windows:
+def build_windows(context: OperatorContext, accumulator: Accumulator, shape: Shape) -> Windows:
     if isinstance(shape, Hopping):
-        return HoppingWindows(site, accumulator, shape)
+        return HoppingWindows(context, accumulator, shape)
     if isinstance(shape, Sliding):
-        return SlidingWindows(site, accumulator, shape)
-    return SessionWindows(site, accumulator, shape)
+        return SlidingWindows(context, accumulator, shape)
+    return SessionWindows(context, accumulator, shape)
 
 
 def final_delay(shape: Shape) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 from asyncstreams._codecs import Pending
 from asyncstreams._codecs.keys import KeyIndex
+from asyncstreams._environment import Offload
 from asyncstreams._formats.rows import NO_CLOCK
-from asyncstreams._state.cache import Offload
 from asyncstreams._state.sqlite import SqliteStore
 
 _ENTRY_COST = 200

@@ -6,17 +6,15 @@ before. Reads and range scans then need no overlay, and a failed job puts the ol
 
 from bisect import bisect_left, bisect_right, insort
 from heapq import heapify, heappop, heappush, heapreplace
-from typing import Any, TypeAlias
-
-from msgspec import Struct
+from typing import Any, Final, TypeAlias
 
 from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._formats.rows import EVENT, WALL, Row
 
 # Rough sizes in memory, for the cache's budget.
-KEY_COST = 400
-ROW_COST = 130
-COLD = b"\xff"
+KEY_COST: Final = 400
+ROW_COST: Final = 130
+COLD: Final = b"\xff"
 
 
 class StoreInfo:
@@ -50,17 +48,21 @@ Undo: TypeAlias = list[tuple[StoreInfo, bytes, Row | None]]
 _Dues: TypeAlias = list[tuple[int, int, bytes]]
 
 
-class KeyState(Struct, eq=False, gc=False):
-    rows: dict[bytes, Row]
+class KeyState:
     size: int = KEY_COST
     counted: int = 0  # `size` as the cache last saw it.
     version: int = 0  # The commit that holds its last write.
+    users: int = 0  # The unfinished jobs that hold it.
+    pinned: int = 0  # What the buffer counts for it meanwhile.
     due: int = MAX_TIME  # No row falls due on the event clock before this.
     wall_due: int = MAX_TIME
     # Heaps of (due, rank, slot). An entry may be early or orphaned, so that moving a row's time on costs nothing.
     dues: _Dues | None = None
     wall_dues: _Dues | None = None
     order: list[bytes] | None = None  # The sorted slots, once something has scanned them.
+
+    def __init__(self) -> None:
+        self.rows: dict[bytes, Row] = {}
 
     def put(self, shelf: StoreInfo, slot: bytes, row: Row | None) -> Row | None:
         """Sets or deletes a row, and returns what it replaced."""

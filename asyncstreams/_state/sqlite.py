@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._formats.rows import Row
-from asyncstreams._state.keyed import COLD
+from asyncstreams._state.keyed import COLD, ROW_COST
 
 VERSION = 1
 _SCHEMA = f"""
@@ -92,6 +92,19 @@ class SqliteStore:
     def load(self, keys: Sequence[bytes]) -> list[tuple[bytes, bytes, Row]]:
         """The rows of these keys, but for the cold ones."""
         return self._rows(f"rows WHERE key IN ({{}}) AND slot < x'{COLD.hex()}'", [(key,) for key in keys])
+
+    def load_within(self, keys: Sequence[bytes], size: int) -> tuple[int, list[tuple[bytes, bytes, Row]]]:
+        """Loads as many of the first keys as take `size` bytes, and at least one. Says how many that was."""
+        query = f"SELECT total(length(value) + {ROW_COST}) FROM rows WHERE key IN ({{}}) AND slot < x'{COLD.hex()}'"
+        while len(keys) > 1:
+            with self._explained():
+                needed = sum(total for (total,) in self._run(query, [(key,) for key in keys]))
+            if not needed:
+                return len(keys), []
+            if needed <= size:
+                break
+            keys = keys[: max(1, min(len(keys) * 3 // 4, int(len(keys) * size / needed)))]
+        return len(keys), self.load(keys)
 
     def pick(self, places: Sequence[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes, Row]]:
         return self._rows("rows WHERE (key, slot) IN (SELECT column1, column2 FROM (VALUES {}))", places)

@@ -6,15 +6,15 @@ when time reaches the horizon. An entry may be early, in which case the key is l
 
 from collections.abc import Iterable
 from heapq import heappop, heappush
+from typing import Final
 
 from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 
-_OPEN = (MAX_TIME, b"")
+PAGE = 10_000  # How many entries are read from disk at once.
+_OPEN: Final = (MAX_TIME, b"")
 
 
 class TimerIndex:
-    PAGE = 10_000  # How many entries are read from disk at once.
-
     def __init__(self, *, complete: bool) -> None:
         self.horizon = _OPEN if complete else (MIN_TIME, b"")
         self.earliest = self.horizon[0]  # Nothing is due before this.
@@ -27,7 +27,7 @@ class TimerIndex:
             self._listed[key] = due
             heappush(self._heap, (due, key))
             self.earliest = min(self.earliest, due)
-            if len(self._heap) > 4 * self.PAGE:
+            if len(self._heap) > 4 * PAGE:
                 self._shrink()
 
     def peek(self, time: int) -> tuple[int, bytes] | None:
@@ -52,7 +52,8 @@ class TimerIndex:
 
     def begin_page(self) -> tuple[int, bytes]:
         """Where the page starts. Until it is here everything is noted, so that no write falls between."""
-        start, self.horizon = self.horizon, _OPEN
+        start = self.horizon
+        self.horizon = _OPEN
         self._reading = start[0]
         return start
 
@@ -65,7 +66,7 @@ class TimerIndex:
 
     def _shrink(self) -> None:
         live = sorted((due, key) for key, due in self._listed.items())
-        if len(live) > 2 * self.PAGE:
-            self.horizon = min(self.horizon, live[2 * self.PAGE])
-        self._heap = live[: 2 * self.PAGE]
+        if len(live) > 2 * PAGE:
+            self.horizon = min(self.horizon, live[2 * PAGE])
+        self._heap = live[: 2 * PAGE]
         self._listed = {key: due for due, key in self._heap}

@@ -18,18 +18,18 @@ from asyncstreams._api.store import Store
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster, Stored
 from asyncstreams._broker.protocol import Partition
+from asyncstreams._calls.resource import Resource
 from asyncstreams._codecs import Codec, Pending, codec_for
-from asyncstreams._config.environment import Environment, wall
 from asyncstreams._config.settings import nearest, one_of, positive
+from asyncstreams._environment import Environment, wall
 from asyncstreams._formats import letters, names
-from asyncstreams._graph.tables import GlobalTable, Table, WindowedTable
-from asyncstreams._graph.topology import Topology
+from asyncstreams._graph.stream import GlobalTable, Table, WindowedTable
 from asyncstreams._observe.status import Status
-from asyncstreams._resource import Resource
 from asyncstreams._testing.repeatable import counting_stopwatch, inline
 from asyncstreams._testing.threads import HandlerThreads
 from asyncstreams._testing.virtual_time import VirtualClock
 from asyncstreams._topics.layout import Layout
+from asyncstreams._topology import Topology
 
 K = TypeVar("K", default=str)
 V = TypeVar("V", default=Any)
@@ -266,10 +266,10 @@ class Harness:
 
     async def _rest(self) -> None:
         """Waits until nothing can go on by itself, and raises what has stopped the app."""
-        commons, outside = self._launch.worker.commons, self._environment.outside
+        outside = self._environment.outside
         while True:
             await (self._clock.idle() if self._clock else self._quiet())
-            if commons.failure or self._launch.task.done():
+            if self._launch.worker.context.shutdown.failure or self._launch.task.done():
                 self._failed = True
                 await self._stop()
                 raise UsageError("The app has stopped. Call restart() to go on.")
@@ -285,16 +285,17 @@ class Harness:
     async def _quiet(self) -> None:
         """On the real clock: waits until every record that was sent has finished."""
         worker, group, calm = self._launch.worker, self._settings.group, 0
-        while calm < 3 and not worker.commons.stopping.is_set():
+        while calm < 3 and not worker.context.shutdown.begun.is_set():
             await asyncio.sleep(0.001)
             worker.hurry()
-            layout = worker.commons.topics.layout
+            layout = worker.context.topics.layout
             done = all(
                 (commit := self._cluster.committed(group, partition))
                 and commit.offset >= self._cluster.end_offset(partition)
                 for partition in layout.partitions(list(layout.feeds))
             )
-            calm = calm + 1 if done and not any(task.held or task.parked for task in worker.membership.tasks()) else 0
+            busy = worker.capacity.buffer.used.records or any(task.parked for task in worker.membership.tasks())
+            calm = calm + 1 if done and not busy else 0
 
 
 async def _encode(codec: Codec, value: Any) -> bytes | None:

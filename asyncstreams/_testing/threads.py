@@ -17,7 +17,7 @@ from unittest import mock
 
 from anyio._backends._asyncio import AsyncIOBackend
 
-from asyncstreams._scope import SCOPE
+from asyncstreams._calls.scope import SCOPE
 
 log = logging.getLogger("asyncstreams")
 

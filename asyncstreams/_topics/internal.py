@@ -40,6 +40,10 @@ class InternalTopics:
         self._abandoned: dict[str, Entry] = {}
         self._earlier: set[str] = set()  # The topics that the manifest names.
 
+    @property
+    def canonical_topics(self) -> set[str]:
+        return {topic for topic, entry in self.entries.items() if entry.has_canonical_keys}
+
     async def prepare(self, now: int) -> None:
         """Every check that needs no new topic comes before anything is created."""
         if self._settings.isolation_level != "read_committed" and any(stage.feeds for stage in self.plan.stages):

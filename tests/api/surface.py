@@ -22,13 +22,13 @@ from prometheus_client.parser import text_string_to_metric_families
 import asyncstreams
 from asyncstreams._api.context import KeyValue
 from asyncstreams._broker.memory import MemoryBroker
+from asyncstreams._calls.policies import StepOptions
 from asyncstreams._cli import status as status_command
 from asyncstreams._cli.commands import build_parser
 from asyncstreams._config import settings as _settings
 from asyncstreams._observe import http
 from asyncstreams._observe.metrics import exposition
 from asyncstreams._plan import UNKNOWN
-from asyncstreams._policies import StepOptions
 from tests.observe.rig import Rig, at_work, client, shop
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from asyncstreams import Breaker, Retry, RetryAfter
-from asyncstreams._scheduling.adaptive import AdaptiveLimit
+from asyncstreams._calls.adaptive import AdaptiveLimit
 from asyncstreams.testing import Harness
 from tests.flow import services
 from tests.flow.rig import Spy, dead, now, one_step, only, outputs, send_all

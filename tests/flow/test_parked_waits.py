@@ -3,7 +3,7 @@
 import asyncio
 
 from asyncstreams import Limit, Retry, RetryAfter, Topology
-from asyncstreams._runtime.parking import Parking
+from asyncstreams._task.parking import Parking
 from asyncstreams.testing import Harness
 from tests.flow.rig import Spy, first, one_step, outputs, send_all
 
@@ -11,7 +11,7 @@ PARK = {"overflow": "park"}
 
 
 def jobs(harness):
-    return [job for task in harness._launch.worker.membership.tasks() for job in task.jobs()]
+    return [job for driver in harness._launch.worker.membership.drivers() for job in driver.jobs()]
 
 
 def counted(monkeypatch, method, most):
@@ -56,7 +56,7 @@ async def test_timers_fire_while_stuck_records_just_fill_the_buffer():
 
 
 async def test_stuck_timers_fill_no_more_than_the_buffer_and_leave_the_loop_at_rest(monkeypatch):
-    counted(monkeypatch, "_park", 200)
+    counted(monkeypatch, "_drop", 200)
     up = False
 
     def handle(record, ctx):

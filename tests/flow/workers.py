@@ -6,7 +6,7 @@ from random import Random
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._config.environment import Environment
+from asyncstreams._environment import Environment
 from asyncstreams._testing.repeatable import counting_stopwatch, inline
 from asyncstreams._testing.virtual_time import VirtualClock
 

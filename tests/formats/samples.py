@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncstreams import DeadLetter, Record
+from asyncstreams._core.inputs import Copy
 from asyncstreams._formats import letters, manifest, membership, names, progress, rows, stamps
 from asyncstreams._formats.progress import Progress, Spill
-from asyncstreams._runtime.reader import Copy
 
 GOLDEN = Path(__file__).with_name("golden")
 NOON = 1_767_268_800_000
@@ -114,11 +114,11 @@ SAMPLES = {
         manifest.encode,
         manifest.decode,
     ),
-    "offer": Sample(OFFER, membership.encode, membership.decode_offer),
+    "offer": Sample(OFFER, membership.encode, membership.decode_subscription),
     "terms": Sample(
         membership.Assignment(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
         membership.encode,
-        membership.decode_terms,
+        membership.decode_assignment,
     ),
 }
 

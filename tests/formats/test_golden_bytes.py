@@ -63,8 +63,8 @@ def test_a_newer_version_is_refused_by_name(name, old, new):
 
 
 def test_workers_of_different_versions_stand_by_for_each_other():
-    assert membership.decode_offer(BYTES["offer"].replace(b'"version":1', b'"version":2')) is None
-    assert membership.decode_terms(BYTES["terms"].replace(b'"version":1', b'"version":2')).standby
+    assert membership.decode_subscription(BYTES["offer"].replace(b'"version":1', b'"version":2')) is None
+    assert membership.decode_assignment(BYTES["terms"].replace(b'"version":1', b'"version":2')).standby
 
 
 @pytest.mark.parametrize("name", ["offer", "terms", "manifest"])
@@ -91,7 +91,7 @@ def test_damage_raises_no_other_error(name):
     random, noticed = Random(name), 0
     for _ in range(300):
         try:
-            noticed += SAMPLES[name].read(damaged(BYTES[name], random)) in (None, membership.decode_terms(b""))
+            noticed += SAMPLES[name].read(damaged(BYTES[name], random)) in (None, membership.decode_assignment(b""))
         except Unreadable:
             noticed += 1
     assert noticed

@@ -10,7 +10,7 @@ from asyncstreams import Retry, Topology
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition, Unavailable
-from asyncstreams._config.environment import Environment, wall
+from asyncstreams._environment import Environment, wall
 from asyncstreams._formats.names import murmur2
 from asyncstreams._testing.repeatable import inline
 

@@ -11,7 +11,7 @@ from asyncstreams import AsyncStreamsError
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._config.environment import Environment
+from asyncstreams._environment import Environment
 from asyncstreams._formats.names import murmur2
 from asyncstreams._testing.repeatable import counting_stopwatch, inline
 from tests.support.checkers import History, Input, Output
@@ -70,9 +70,9 @@ class Member(Launch):
     async def idle_for(self, seconds, then):
         """Waits for both spans. In the second, the worker's chores are spaced out so that it passes quickly."""
         await asyncio.sleep(seconds)
-        self.worker.commons.environment.pace = then / 20
+        self.worker.context.environment.pace = then / 20
         await asyncio.sleep(then * 0.9)
-        self.worker.commons.environment.pace = 0
+        self.worker.context.environment.pace = 0
         await asyncio.sleep(then * 0.1)
 
     async def crash(self):

@@ -8,7 +8,7 @@ import pytest
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._formats import membership
 from asyncstreams._formats.membership import Subscription
-from asyncstreams._scheduling.assignor import assign
+from asyncstreams._worker.assignor import assign
 
 
 class Group:
@@ -63,7 +63,7 @@ def test_tasks_stay_whole_balanced_and_where_they_were(first):
                     assert had <= has or has <= had, seed
             totals = [list(group.owners.values()).count(name) for name in names]
             assert max(totals) - min(totals) <= 2, seed
-            terms = membership.decode_terms(shares[names[0]].data)
+            terms = membership.decode_assignment(shares[names[0]].data)
             assert {task: terms.workers[terms.owners[task.topic][task.number]] for task in group.owners} == group.owners
 
             settled = group.owners
@@ -81,7 +81,7 @@ def test_only_the_members_that_match_the_newest_hold_tasks():
             shares = group.rebalance(offers)
             newest = max(offers, key=lambda offer: offer.started).fingerprint
             for offer in offers:
-                terms = membership.decode_terms(shares[offer.advertise].data)
+                terms = membership.decode_assignment(shares[offer.advertise].data)
                 assert (terms.standby, terms.answers) == (offer.fingerprint != newest, offer.gist)
                 assert not (terms.standby and shares[offer.advertise].partitions)
 

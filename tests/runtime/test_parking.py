@@ -24,7 +24,7 @@ class Endpoint:
         self._succeed = noting(self.calls, lambda id: asyncio.sleep(0.01))
 
     async def call(self, id):
-        self.jobs.append(sum(len(task.jobs()) for task in self.worker.tasks))
+        self.jobs.append(sum(len(driver.jobs()) for driver in self.worker.worker.membership.drivers()))
         if not self.up and self._fleet.inputs[id].key.startswith("down"):
             raise OSError("down")
         return await self._succeed(id)

@@ -41,7 +41,7 @@ async def test_four_workers_start_a_second_apart_during_a_slow_restore(fleet):
     fleet.history().check(*EXACT)
     assert [len(worker.tasks) for worker in workers] == [1, 1, 1, 1]
     # The task that stayed with the first worker went on restoring through three rebalances.
-    assert [tenure.takeovers for tenure in workers[0].worker.membership.tenures.values()] == [1]
+    assert [lifecycle.takeovers for lifecycle in workers[0].worker.membership.lifecycles.values()] == [1]
     assert workers[0].network.seen["init_producer"] == 4
 
 
@@ -84,13 +84,13 @@ async def test_filling_the_buffer_rebalancing_and_releasing_ten_times_leaks_no_r
     gate, samples = asyncio.Event(), []
 
     async def held(id):
-        samples.append(home.worker.commons.buffer.records)
+        samples.append(home.worker.capacity.buffer.used.records)
         await gate.wait()
         return id
 
     fleet.cluster.create_topic("in", 2)
     home, visitor = fleet.start(app(held, buffer_records=20)), None
-    buffer = home.worker.commons.buffer
+    buffer = home.worker.capacity.buffer.used
     for _ in range(10):
         gate.clear()
         fleet.send(*keys(100))
@@ -103,7 +103,7 @@ async def test_filling_the_buffer_rebalancing_and_releasing_ten_times_leaks_no_r
         gate.set()
         await fleet.drained()
         await asyncio.sleep(2)
-        assert (buffer.records, buffer.size, home.worker.commons.slots.busy) == (0, 0, 0)
+        assert (buffer.records, buffer.size, home.worker.capacity.runners.scheduler.running) == (0, 0, 0)
 
     fleet.history().check(KeyOrder(), NoLoss(), ExactlyOnce())
     History(samples={"buffered": samples}).check(Bounded(buffered=30))  # The budget, and a late task's share.

@@ -1,4 +1,4 @@
-"""The disk, the cache and the agenda, each against a dictionary."""
+"""The disk, the cache and the timer index, each against a dictionary."""
 
 import asyncio
 from random import Random
@@ -9,9 +9,11 @@ from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._codecs import Pending
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL
-from asyncstreams._state.cache import State
+from asyncstreams._state import timer_index
+from asyncstreams._state.cache import StateCache
 from asyncstreams._state.global_store import GlobalStore
 from asyncstreams._state.keyed import COLD, StoreInfo
+from asyncstreams._state.local import LocalState
 from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
 from asyncstreams._state.timer_index import TimerIndex
 from asyncstreams._testing.repeatable import inline
@@ -78,24 +80,32 @@ def test_a_damaged_file_is_reported_and_removed(disk):
 
 
 class Store:
-    """A `State` used as a task uses it, beside a model of its rows and a model of its changelog."""
+    """A `LocalState` used as a task uses it, beside a model of its rows and a model of its changelog."""
 
     def __init__(self, disk):
         self.model, self.changelog, self.time = {}, {}, 0
-        self.busy = set()
+        self.busy = {}
         self._disk = disk
         self._sealed = False
         self.restart()
 
     def restart(self):
-        self.state = State([SHELF], self._disk, inline, empty=self._disk.is_empty())
-        self.state.budget, self.state.in_use = 4096, lambda: set(self.busy)
+        self.state = StateCache([SHELF], empty=self._disk.is_empty())
+        self.state.budget = 4096
+        self.local = LocalState(self.state, self._disk, inline)
         self.model, self._sealed = {(key, slot): row for key, slot, row in self._disk.load(KEYS)}, False
         self.changelog = dict(self.model)
 
+    def use(self, busy):
+        for found in self.busy.values():
+            found.users = 0
+        self.busy = busy
+        for found in busy.values():
+            found.users = 1
+
     async def find(self, key):
         if self.state.find(key) is None:
-            await self.state.load([key])
+            await self.local.load([key])
         found = self.state.keys[key]
         assert found.rows == {slot: row for (other, slot), row in self.model.items() if other == key}
         return found
@@ -113,7 +123,7 @@ class Store:
     async def step_commit(self):
         """Seals, or saves what was sealed, so that other things happen between the two."""
         if self._sealed:
-            await self.state.save({SHELF.topic: Checkpoint("token", 0, 0)})
+            await self.local.save({SHELF.topic: Checkpoint("token", 0, 0)})
             assert {(key, slot): row for key, slot, row in self._disk.load(KEYS)} == self.changelog
         else:
             for place, value, _, _ in self.state.seal(0).get(SHELF.topic, []):
@@ -123,7 +133,7 @@ class Store:
         self._sealed = not self._sealed
 
     async def pass_time(self, span):
-        """Deletes the rows that the agenda says are due, which must be all that are."""
+        """Deletes the rows that the timer index says are due, which must be all that are."""
         self.time += span
         timers = self.state.timers
         while timers.earliest <= self.time:
@@ -135,13 +145,13 @@ class Store:
                     await self.write(entry[1], {slot: None})
                 self.state.note_dues(entry[1], found)
             elif timers.needs_page(self.time):
-                await self.state.turn_page(EVENT)
+                await self.local.turn_page(EVENT)
         assert timers.earliest <= min((row[2] for row in self.model.values() if row[1] == EVENT), default=MAX_TIME)
 
 
 @pytest.mark.parametrize("seed", range(8))
 async def test_the_cache_loses_no_write_and_no_due_row(disk, seed, monkeypatch):
-    monkeypatch.setattr(TimerIndex, "PAGE", (1, 2, 5, 1000)[seed % 4])
+    monkeypatch.setattr(timer_index, "PAGE", (1, 2, 5, 1000)[seed % 4])
     random, store, smallest = Random(seed), Store(disk), len(KEYS)
     for step in range(800):
         choice, key = random.random(), random.choice(KEYS)
@@ -149,13 +159,13 @@ async def test_the_cache_loses_no_write_and_no_due_row(disk, seed, monkeypatch):
             changes = {random.choice(SLOTS): some_row(random, store.time) for _ in range(random.randint(1, 2))}
             await store.write(key, changes, fails=choice < 0.1)
         elif choice < 0.75:
-            store.busy = {key: await store.find(key)}
+            store.use({key: await store.find(key)})
         elif choice < 0.9:
             await store.step_commit()
         elif choice < 0.995:
             await store.pass_time(random.randrange(12))
         else:
-            store.busy = {}
+            store.use({})
             store.restart()
         assert all(store.state.keys[key] is store.busy[key] for key in store.busy)
         assert store.state.size == sum(found.counted for found in store.state.keys.values())
@@ -165,7 +175,7 @@ async def test_the_cache_loses_no_write_and_no_due_row(disk, seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_agenda_lists_every_key_in_time_in_bounded_memory(seed, monkeypatch):
-    monkeypatch.setattr(TimerIndex, "PAGE", 3)
+    monkeypatch.setattr(timer_index, "PAGE", 3)
     random, timers, dues, time = Random(seed), TimerIndex(complete=True), {}, 0
 
     def set_some():

@@ -13,7 +13,7 @@ from asyncstreams._api.errors import BrokerError
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Unavailable
-from asyncstreams._config.environment import Environment
+from asyncstreams._environment import Environment
 from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS
 from tests.simulation.service import PROCESS
 
@@ -128,7 +128,7 @@ class Process:
         self.launch = context.run(Launch, world.plan, settings, environment, observed=False)
         self.worker = self.launch.worker
         if world.scenario.metadata_limit < 100:  # Less than a broker may be set to.
-            self.worker.commons.metadata_limit = world.scenario.metadata_limit
+            self.worker.membership.metadata_limit.characters = world.scenario.metadata_limit
 
     def tempt(self):
         """Marks a moment at which a fault would hurt."""

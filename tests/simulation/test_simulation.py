@@ -11,16 +11,17 @@ from pathlib import Path
 import pytest
 
 from asyncstreams._broker.protocol import Committed
+from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import names, progress
-from asyncstreams._runtime.parking import Parking
-from asyncstreams._runtime.plain import AtLeastOnceCommitter
-from asyncstreams._runtime.restore import Restore
-from asyncstreams._runtime.transactional import TransactionalCommitter
-from asyncstreams._runtime.watermarks import Announcer
-from asyncstreams._scheduling.offsets import Tracker
-from asyncstreams._state.cache import State
+from asyncstreams._state.cache import StateCache
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.timer_index import TimerIndex
+from asyncstreams._task.at_least_once import AtLeastOnceCommitter
+from asyncstreams._task.driver import TaskDriver
+from asyncstreams._task.parking import Parking
+from asyncstreams._task.restore import Restore
+from asyncstreams._task.transactional import TransactionalCommitter
+from asyncstreams._task.watermarks import Announcer
 from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS, WORKER_FAULTS, Scenario
 from tests.simulation.world import Failed, simulate
 
@@ -65,15 +66,16 @@ async def _do_nothing(*_):
 
 
 async def _cut_to_fit(self, partition, cut):
-    return Committed(cut.offset, progress.encode_within(cut, self._commons.metadata_limit))
+    return Committed(cut.offset, progress.encode_within(cut, self._limit.characters))
 
 
-def _seal_to_disk(self, now, seal=State.seal):
-    self.disk.write(self.open, {})
-    return seal(self, now)
+def _seal_to_disk(self, seal=TaskDriver.seal):
+    if self.state:
+        self.state.disk.write(self.state.cache.open, {})
+    return seal(self)
 
 
-def _evict_unsaved(self, wanted, evict=State._evict):
+def _evict_unsaved(self, wanted, evict=StateCache.evict):
     self._saved = self._version
     evict(self, wanted)
 
@@ -108,13 +110,13 @@ BUGS = {
     ),
     "running finished records again": (Tracker, "needed", lambda _, records: records, _crashes),
     "fencing nobody": (names, "transactional_id", lambda *_: f"id{next(_serial)}", lambda s: "freeze" in s.faults),
-    "writing the disk before the commit": (State, "seal", _seal_to_disk, _summing),
+    "writing the disk before the commit": (TaskDriver, "seal", _seal_to_disk, _summing),
     "trusting the disk without catching up": (Restore, "_catch_up", _do_nothing, _summing),
-    "evicting unsaved state": (State, "_evict", _evict_unsaved, lambda s: _summing(s) and s.keys > 8),
+    "evicting unsaved state": (StateCache, "evict", _evict_unsaved, lambda s: _summing(s) and s.keys > 8),
     "keeping the writes of a failed record": (KeyState, "roll_back", lambda *_: None, _summing),
     "forgetting the timers on disk": (TimerIndex, "end_page", _empty_page, lambda s: _has(s, "Windows", "Timers")),
     "a watermark that passes unfinished records": (
-        *(Announcer, "_time", lambda self: self._timeline.clock.time),
+        *(Announcer, "_time", lambda _, event_time: event_time.clock.time),
         lambda s: _has(s, "Windows", "Sessions", stage=1) and _has(s, "Call"),
     ),
     "queueing a recovered record behind later ones": (
@@ -124,6 +126,7 @@ BUGS = {
 }
 
 
+@pytest.mark.plain
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     owner, name, replacement, could_show = BUGS[bug]

@@ -157,9 +157,8 @@ async def read_states(world):
     return states
 
 
-def tenures(process):
-    membership = getattr(process.worker, "membership", None)
-    return list(membership.tenures.values()) if membership else []
+def lifecycles(process):
+    return list(process.worker.membership.lifecycles.values())
 
 
 def all_in_place(processes, workers):
@@ -167,9 +166,12 @@ def all_in_place(processes, workers):
     return len(processes) == workers and all(
         process.worker.started.is_set()
         and process.worker.membership.stable.is_set()
-        and not (process.worker.commons.stopping.is_set() or process.dead or process.broker._link.frozen)
-        and not any(process.worker.commons.leftovers.values())
-        and all(tenure.task and not tenure.task.ticks for tenure in tenures(process))
+        and not (process.worker.context.shutdown.begun.is_set() or process.dead or process.broker._link.frozen)
+        and not any(job.dropped for job in process.worker.capacity.runners.calling())
+        and all(
+            lifecycle.task and not (lifecycle.task.timers and lifecycle.task.timers.firing)
+            for lifecycle in lifecycles(process)
+        )
         for process in processes
     )
 
@@ -177,11 +179,12 @@ def all_in_place(processes, workers):
 def check_at_rest(processes):
     """With nothing left to do, a worker holds nothing."""
     for process in processes:
-        commons, tasks = process.worker.commons, [tenure.task for tenure in tenures(process)]
+        capacity, tasks = process.worker.capacity, [lifecycle.task for lifecycle in lifecycles(process)]
         held = {
-            "records": commons.buffer.records,
-            "bytes": commons.buffer.size,
-            "slots": commons.slots.busy + commons.slots.lent,
+            "records": capacity.buffer.used.records,
+            "bytes": capacity.buffer.used.size,
+            "pinned state": capacity.buffer.used.state,
+            "slots": capacity.runners.scheduler.running + capacity.runners.scheduler.lent,
             "lanes": sum(len(task.lanes.tails) for task in tasks),
             "holds": sum(len(task.holds) for task in tasks),
         }
@@ -191,7 +194,9 @@ def check_at_rest(processes):
 
 def report_stuck(processes):
     lines = [
-        f"{process.name} {tenure.id}: {_describe(tenure.task)}" for process in processes for tenure in tenures(process)
+        f"{process.name} {lifecycle.id}: {_describe(lifecycle.task)}"
+        for process in processes
+        for lifecycle in lifecycles(process)
     ]
     try:
         History(endings=[Ending(progressed=False)]).check(Loud())
@@ -202,5 +207,5 @@ def report_stuck(processes):
 def _describe(task):
     if task is None:
         return "no task"
-    positions = [(reader.next_offset, reader.position, reader.end) for reader in task.readers]
+    positions = [(queue.next_offset, queue.position, queue.end) for queue in task.queues]
     return f"holds={task.holds} jobs={task.jobs()} parked={task.parked} dirty={task.dirty} at={positions}"

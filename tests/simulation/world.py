@@ -16,8 +16,9 @@ import msgspec
 
 from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._broker.protocol import Committed, Partition, Unavailable
-from asyncstreams._runtime import parking, reader, restore, transactional
-from asyncstreams._state.timer_index import TimerIndex
+from asyncstreams._core import buffer, inputs
+from asyncstreams._state import timer_index
+from asyncstreams._task import parking, restore, transactional
 from asyncstreams._testing.virtual_time import START, VirtualClock
 from tests.simulation import verdict
 from tests.simulation.ledger import Ledger
@@ -65,8 +66,12 @@ def simulate(seed):
 
 def _shrunken_limits(page):
     """Sizes that only millions of records would reach."""
-    sizes = [(TimerIndex, "PAGE"), (parking, "_PAGE"), (restore, "_ROWS_A_WRITE"), (reader, "_WORTH_A_SEEK")]
-    return [(transactional, "_SEND_AT", 100 * page), *((owner, name, page) for owner, name in sizes)]
+    sizes = [(timer_index, "PAGE"), (parking, "_PAGE"), (restore, "_ROWS_A_WRITE"), (inputs, "_WORTH_A_SEEK")]
+    return [
+        (transactional, "_SEND_AT", 100 * page),
+        (buffer, "_LEAST_STATE", 500 * page),
+        *((owner, name, page) for owner, name in sizes),
+    ]
 
 
 class World:
@@ -108,7 +113,7 @@ class World:
 
     def tempt(self, process):
         """May strike the process, some time or a few turns of the loop from now."""
-        self.buffered.append(process.worker.commons.buffer.records)
+        self.buffered.append(process.worker.capacity.buffer.used.records)
         if self.stormy and self._faults and self._faults_left and self.random.random() < self._risk:
             self._faults_left -= 1
             delay = self.random.choice((0, 0, 2 * self.scenario.network_latency, 0.5)) * self.random.random()
@@ -187,8 +192,8 @@ class World:
 
     def _compact(self):
         """Tombstones go only when they are old enough, and not under a restore, which Kafka does not promise either."""
-        tenures = [tenure for process in self.processes() for tenure in verdict.tenures(process)]
-        restoring = any(tenure.restoring for tenure in tenures)
+        lifecycles = [lifecycle for process in self.processes() for lifecycle in verdict.lifecycles(process)]
+        restoring = any(lifecycle.restoring for lifecycle in lifecycles)
         for partition, written in self.ledger.written_at.items():
             if self.cluster.topic_config(partition.topic)["cleanup.policy"] == "compact":
                 self.cluster.compact(partition, tombstones=restoring or self.loop.time() <= written + _TOMBSTONES_KEPT)

@@ -12,7 +12,7 @@ from asyncstreams._cli.files.inputs import File, Supply
 from asyncstreams._cli.files.lines import BadLine, Line, read_lines
 from asyncstreams._cli.files.origins import header_for
 from asyncstreams._codecs import take_apart
-from asyncstreams._config.environment import wall
+from asyncstreams._environment import wall
 from asyncstreams._plan import Plan, Stage
 
 _QUIET = 0.2  # Seconds after which a silent pipe counts as caught up, for a source with idle=.

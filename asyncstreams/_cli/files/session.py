@@ -16,10 +16,10 @@ from asyncstreams._cli.files.printer import nobody_reads
 from asyncstreams._cli.files.summary import summarize
 from asyncstreams._cli.logs import tell
 from asyncstreams._cli.process import discard_output
-from asyncstreams._config.environment import Environment, wall
 from asyncstreams._config.settings import Settings
+from asyncstreams._environment import Environment, wall
 from asyncstreams._plan import Plan
-from asyncstreams._runtime.task import Task
+from asyncstreams._task.lifecycle import TaskLifecycle
 
 log = logging.getLogger("asyncstreams.cli")
 
@@ -92,9 +92,7 @@ class Session:
         self._worker.run_out_of_time()
         await self._settle()
         self._complete = True
-        if any(
-            task.timeline and task.timeline.wall_timers.earliest < MAX_TIME for task in self._worker.membership.tasks()
-        ):
+        if any(task.timers and task.timers.wall.earliest < MAX_TIME for task in self._worker.membership.tasks()):
             log.warning("The input has ended, and timers on the wall clock that are not yet due will not fire.")
 
     async def _feed(self, feeders: list[Feeder]) -> None:
@@ -114,14 +112,15 @@ class Session:
 
     def _at_rest(self) -> bool:
         membership = self._worker.membership
-        tasks = membership.tasks()
-        return membership.stable.is_set() and len(tasks) == len(membership.tenures) and all(map(self._is_done, tasks))
+        return membership.stable.is_set() and all(map(self._is_done, membership.lifecycles.values()))
 
-    def _is_done(self, task: Task) -> bool:
-        if task.held or task.parked or task.ticks or task.dispatcher.waiting or task.outbox.sending:
+    def _is_done(self, lifecycle: TaskLifecycle) -> bool:
+        task = lifecycle.task
+        outbox = lifecycle.committer.outbox
+        if task is None or task.buffer.used.records or task.parked or task.intake.waiting or outbox.sending:
             return False
-        if (task.timeline and task.timeline.timers_due) or any(task.outbox.queues.values()):
+        if task.timers_due or outbox.size:
             self._worker.hurry()
             return False
         ends = self._broker.cluster.end_offset
-        return not any(reader.lagging or reader.next_offset < ends(reader.partition) for reader in task.readers)
+        return not any(queue.lagging or queue.next_offset < ends(queue.partition) for queue in task.queues)

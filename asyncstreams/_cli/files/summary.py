@@ -1,13 +1,13 @@
 """The last line of a run on files."""
 
+from asyncstreams._calls.call import Call
 from asyncstreams._cli.files.broker import FileBroker
 from asyncstreams._cli.words import counted
-from asyncstreams._runtime.worker import Worker
-from asyncstreams._scheduling.calls import Call
+from asyncstreams._worker.worker import Worker
 
 
 def summarize(worker: Worker, broker: FileBroker, lines: int, seconds: float, *, complete: bool) -> str:
-    programs = worker.commons.programs.values()
+    programs = worker.programs.values()
     operators = [each for program in programs for each in (*program.operators.values(), *program.sources.values())]
     skipped = sum(operator.given_up for operator in operators) - broker.dead_letters
     facts = [f"{counted(lines, 'line')} in", f"{counted(broker.printer.count, 'record')} out"]
@@ -16,8 +16,6 @@ def summarize(worker: Worker, broker: FileBroker, lines: int, seconds: float, *,
     if not complete:
         return f"Stopped early, after {seconds:.1f} s: {', '.join(facts)}."
     timings = [operator.latencies for operator in operators if isinstance(operator, Call)]
-    for timing in timings:
-        timing.fold()
     calls, spent = sum(timing.count for timing in timings), sum(timing.total for timing in timings)
     return f"Done in {seconds:.1f} s: {', '.join(facts)}.{_gain(calls, spent, seconds)}"
 

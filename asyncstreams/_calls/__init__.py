@@ -1,0 +1,1 @@
+"""Calls to users' code: runners, timeouts, retries, limits, breakers, pools and resources."""

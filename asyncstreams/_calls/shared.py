@@ -1,0 +1,67 @@
+"""What all the calls of a worker share: its resources, its part of each limit, its breakers and its gates."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from asyncstreams._calls.adaptive import AdaptiveLimit
+from asyncstreams._calls.gates import Circuits, Gate
+from asyncstreams._calls.limits import Limiter
+from asyncstreams._calls.policies import Breaker, Limit, Policy
+from asyncstreams._core.job import Job
+
+
+class SharedLimits:
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.resources: dict[Any, Any] = {}
+        self._gates: list[Gate] = []
+        self._limiters: dict[Limit, tuple[Limiter, set[str]]] = {}  # With the stages that use each.
+        self._breakers: dict[Breaker, Circuits] = {}
+        self._tasks: Mapping[str, tuple[int, int]] = {}
+
+    def gate(
+        self,
+        policy: Policy,
+        permits: int | Literal["auto"] | None,
+        most: int,
+        stage: str,
+        resume: Callable[[Job], None],
+    ) -> Gate:
+        """A step's gate. `most` caps the permits that "auto" may choose."""
+        circuits = None
+        if breaker := policy.breaker:
+            fresh = Circuits(breaker._failures, breaker._reset_after, self.loop, resume)
+            circuits = self._breakers.setdefault(breaker, fresh)
+        limiter = self.limiter(policy.rate, stage) if policy.rate else None
+        gate = Gate(AdaptiveLimit(most) if permits == "auto" else permits, limiter, circuits, self.loop, resume)
+        self._gates.append(gate)
+        return gate
+
+    def limiter(self, limit: Limit, stage: str | None) -> Limiter:
+        if limit not in self._limiters:
+            self._limiters[limit] = (limit._claim(self.loop), set())
+        limiter, stages = self._limiters[limit]
+        if stage is not None and stage not in stages:
+            stages.add(stage)
+            self.divide(self._tasks)
+        return limiter
+
+    def divide(self, tasks: Mapping[str, tuple[int, int]]) -> None:
+        """Takes this worker's and the app's count of each stage's tasks. That is its share of an app-wide limit."""
+        self._tasks = tasks
+        for limit, (limiter, stages) in self._limiters.items():
+            counts = [tasks.get(stage, (0, 0)) for stage in stages]
+            if limit._scope == "app" and (mine := sum(own for own, _ in counts)):
+                limiter.set_share(mine / sum(every for _, every in counts))
+
+    def purge(self) -> None:
+        """Forgets the jobs that will never come back."""
+        for gate in self._gates:
+            gate.purge()
+
+    def close(self) -> None:
+        for circuits in self._breakers.values():
+            circuits.close()
+        for limiter, _ in self._limiters.values():
+            limiter.close()

@@ -1,1 +1,0 @@
-"""A worker: its group membership, its tasks, and their commits."""

@@ -1,0 +1,54 @@
+"""A task's cache together with its file, and what passes between the two."""
+
+from collections.abc import Mapping
+
+from asyncstreams._environment import Offload
+from asyncstreams._formats.rows import EVENT
+from asyncstreams._state import timer_index
+from asyncstreams._state.cache import Changes, StateCache
+from asyncstreams._state.keyed import KEY_COST, ROW_COST
+from asyncstreams._state.sqlite import Checkpoint, SqliteStore
+
+
+class LocalState:
+    def __init__(self, cache: StateCache, disk: SqliteStore, offload: Offload, parked: int = 0) -> None:
+        self.cache = cache
+        self.disk = disk
+        self.offload = offload
+        self.parked = parked  # How many parked records there were when it was restored.
+
+    async def load(self, keys: list[bytes]) -> list[bytes]:
+        """Brings in the first key, and after it as many as fit in half the cache. Returns those that it got to."""
+        room = self.cache.budget // 2
+        wanted = list(dict.fromkeys(keys))[: 16 + room // (KEY_COST + ROW_COST)]
+        missing = [key for key in wanted if key not in self.cache.keys]
+        count, found = await self.offload(self.disk.load_within, missing, room) if missing else (0, [])
+        if count < len(missing):
+            wanted = wanted[: wanted.index(missing[count])]
+        self.cache.evict(wanted)
+        self.cache.fill(missing[:count], found)
+        return wanted
+
+    async def read_cold(self, places: list[tuple[bytes, bytes]]) -> Changes:
+        parts = (self.cache.sealed, self.cache.open)
+        unsaved = {place: part[place] for part in parts for place in places if place in part}
+        found = await self.offload(self.disk.pick, [place for place in places if place not in unsaved])
+        return {(key, slot): row for key, slot, row in found} | unsaved
+
+    async def save(self, checkpoints: Mapping[str, Checkpoint]) -> None:
+        """Writes the sealed commit to disk, once the broker has it."""
+        if checkpoints:
+            await self.offload(self.disk.write, self.cache.sealed, checkpoints)
+        self.cache.mark_saved()
+
+    async def turn_page(self, clock: int) -> None:
+        """Moves the horizon of a clock's timer index on."""
+        timers = self.cache.timers if clock == EVENT else self.cache.wall_timers
+        start = timers.begin_page()
+        for changes in (self.cache.sealed, self.cache.open):
+            for (key, _), row in changes.items():
+                # Earlier rows have fired. Listing them again could push the horizon back to where it was.
+                if row and row[1] == clock and (row[2], key) >= start:
+                    timers.note(key, row[2])
+        page = await self.offload(self.disk.dues, clock, start, timer_index.PAGE + 1)
+        timers.end_page(page[: timer_index.PAGE], page[-1] if len(page) > timer_index.PAGE else None)

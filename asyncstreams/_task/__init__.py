@@ -1,0 +1,1 @@
+"""One partition's life on a worker: fencing, restore, parking and commits."""

@@ -1,0 +1,137 @@
+"""The queues of parked records, as rows of a task's state.
+
+Each stored record falls due, on a clock that never fires, at the earliest event time that it holds back. The least
+of those is the floor under the task's watermark. A queue's own row holds the wall time before which it is left alone,
+so that a record which is dropped during a long wait for its retry is not called early.
+"""
+
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
+from asyncstreams._core.inputs import InputQueue
+from asyncstreams._core.job import Job
+from asyncstreams._core.task import Task
+from asyncstreams._formats import rows
+from asyncstreams._formats.rows import PARKED_KEY, PARKED_RECORD, ParkedQueue, ParkedRecord, Row, ordered
+from asyncstreams._state.keyed import KeyState
+from asyncstreams._state.local import LocalState
+from asyncstreams._topics.layout import PARKED
+
+
+class ParkedQueues:
+    def __init__(self, task: Task, state: LocalState) -> None:
+        self.count = state.parked
+        self._task = task
+        self._state = state
+        self._cache = state.cache
+        self._store = state.cache.stores[PARKED.encode()]
+        self._slot = self._store.prefix  # Of a queue's own row.
+        self.topic = self._store.topic
+        self._saved_floor = MIN_TIME if self.count else MAX_TIME
+        self._sealed_floor = MAX_TIME
+        self._open_floor = MAX_TIME
+
+    @property
+    def floor(self) -> int:
+        return min(self._saved_floor, self._sealed_floor, self._open_floor) if self.count else MAX_TIME
+
+    def sealed(self) -> None:
+        self._sealed_floor = min(self._sealed_floor, self._open_floor)
+        self._open_floor = MAX_TIME
+
+    async def saved(self) -> None:
+        await self.read_floor()
+        self._sealed_floor = MAX_TIME
+
+    async def read_floor(self) -> None:
+        state = self._state
+        first = await state.offload(state.disk.dues, PARKED_RECORD, (MIN_TIME, b""), 1) if self.count else []
+        self._saved_floor = first[0][0] if first else MAX_TIME
+
+    def has_queue(self, job: Job) -> bool:
+        return job.state is not None and self._slot in job.state.rows
+
+    def queue_of(self, key: bytes) -> ParkedQueue | None:
+        row = self._cache.keys[key].rows.get(self._slot)
+        return rows.unpack_queue(row[0]) if row else None
+
+    def rests_until(self, key: bytes) -> int:
+        return self._cache.keys[key].rows[self._slot][2]
+
+    def fits(self, job: Job) -> bool:
+        return job.record is None or stored_size(job) + 1024 <= self._store.limit
+
+    def input_of(self, job: Job) -> InputQueue:
+        wanted = (job.partition, job.letter is not None)
+        return next(queue for queue in self._task.queues if (queue.origin, queue.replays) == wanted)
+
+    def append(self, job: Job) -> None:
+        key, state = _place_of(job)
+        queue = rows.unpack_queue(state.rows[self._slot][0])
+        self._put_record(job, queue, queue.tail, queue.time)
+        queue.tail += 1
+        queue.time = job.time
+        self._put_queue(key, state, queue)
+
+    def prepend(self, head: Job, jobs: list[Job], rests_until: int) -> None:
+        """Stores the records among `jobs`, which are of `head`'s lane. They came before whatever is in its queue."""
+        key, state = _place_of(head)
+        records = [job for job in jobs if job.record is not None]
+        queue = self.queue_of(key) or ParkedQueue(0, 0, 0, records[-1].time)
+        floor = min(head.time, state.due - 1)
+        for job in reversed(records):
+            queue.head -= 1
+            self._put_record(job, queue, queue.head, floor)
+        self._put_queue(key, state, queue, rests_until)
+
+    def remove_first(self, job: Job) -> None:
+        key, state = _place_of(job)
+        queue = rows.unpack_queue(state.rows[self._slot][0])
+        self._cache.write_cold(key, self._store.slot(ordered(queue.head)), None)
+        queue.head += 1
+        queue.size -= stored_size(job)
+        self.count -= 1
+        self._put_queue(key, state, queue)
+
+    def rest(self, job: Job, until: int) -> None:
+        key, state = _place_of(job)
+        if queue := self.queue_of(key):
+            self._put_queue(key, state, queue, until)
+            self._task.touch()
+
+    async def read(self, pages: dict[bytes, range]) -> dict[bytes, list[Row | None]]:
+        places = {key: [(key, self._store.slot(ordered(at))) for at in page] for key, page in pages.items()}
+        found = await self._state.read_cold([place for each in places.values() for place in each])
+        return {key: [found.get(place) for place in each] for key, each in places.items()}
+
+    def _put_record(self, job: Job, queue: ParkedQueue, at: int, floor: int) -> None:
+        record = job.letter or job.record
+        if record is None or job.key is None:
+            raise RuntimeError("only a record with a key can be parked")
+        topic = self.input_of(job).partition.topic
+        parked = ParkedRecord(
+            topic, record.offset, record.timestamp, record.value, list(record.headers), job.time, job.stamp
+        )
+        self._cache.write_cold(job.key, self._store.slot(ordered(at)), (rows.pack(parked), PARKED_RECORD, floor))
+        self._open_floor = min(self._open_floor, floor)
+        queue.size += stored_size(job)
+        self.count += 1
+
+    def _put_queue(self, key: bytes, state: KeyState, queue: ParkedQueue, rests_until: int = 0) -> None:
+        if old := state.rows.get(self._slot):
+            rests_until = max(rests_until, old[2])
+        row = (rows.pack(queue), PARKED_KEY, rests_until) if queue.head < queue.tail else None
+        state.put(self._store, self._slot, row)
+        self._cache.commit(key, state, [(self._store, self._slot, None)])
+        self._task.relieve_cache(self._cache)
+
+
+def _place_of(job: Job) -> tuple[bytes, KeyState]:
+    if job.key is None or job.state is None:
+        raise RuntimeError("only a record with a key can be parked")
+    return job.key, job.state
+
+
+def stored_size(job: Job) -> int:
+    if (record := job.letter or job.record) is None:
+        return 0
+    headers = sum(len(name.encode()) + len(value or b"") + 8 for name, value in record.headers)
+    return len(record.key or b"") + len(record.value or b"") + headers

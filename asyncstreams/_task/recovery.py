@@ -1,0 +1,166 @@
+"""Where a task takes up its partitions: the group's commits, judged against what the logs hold now."""
+
+import logging
+import zlib
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from asyncstreams._api.errors import BrokerError
+from asyncstreams._broker.protocol import Broker, Committed, Partition
+from asyncstreams._config.settings import Settings
+from asyncstreams._formats import Unreadable, names, progress
+from asyncstreams._formats.progress import Progress, Spill
+from asyncstreams._task.context import WorkerContext
+from asyncstreams._topics.deploy_checks import stranded
+from asyncstreams._topics.layout import Feed
+
+log = logging.getLogger("asyncstreams")
+
+
+class Start(NamedTuple):
+    """Where a task takes up one of its partitions."""
+
+    partition: Partition
+    feed: Feed
+    progress: Progress
+    end: int
+
+
+async def find_unstarted(context: WorkerContext) -> dict[Partition, int]:
+    """The partitions that `offset_reset` applies to, with the offsets that `latest` stands for."""
+    layout = context.topics.layout
+    partitions = layout.partitions(layout.inputs)
+    begun = set()
+    if context.settings.offset_reset != "earliest":
+        begun = {partition.topic for partition in await context.broker.committed(partitions)}
+    # A topic that a pattern matches may have come while no worker ran, or just before this one.
+    sources = {layout.feeds[topic].input for topic in begun}
+    begun |= {topic for topic, feed in layout.feeds.items() if feed.input in sources and topic not in feed.input.topics}
+    unstarted = [partition for partition in partitions if partition.topic not in begun]
+    if context.settings.offset_reset == "latest" and unstarted:
+        return await context.broker.end_offsets(unstarted, committed=context.reads_committed)
+    return dict.fromkeys(unstarted, 0)
+
+
+async def recover(
+    context: WorkerContext, feeds: dict[Partition, Feed], unstarted: Mapping[Partition, int]
+) -> tuple[list[Start], dict[Partition, Committed]]:
+    broker = context.broker
+    settings = context.settings
+    partitions = list(feeds)
+    # Fencing ends the last owner's transaction, but the group's coordinator may not have applied its offsets yet.
+    commits = await broker.committed(partitions, settled=feeds[partitions[0]].stage.transactional)
+    firsts = await broker.start_offsets(partitions)
+    ends = await broker.end_offsets(partitions, committed=context.reads_committed)
+    tops = await broker.end_offsets(partitions, committed=False)
+    await context.source_ids.follow([feed.topic for feed in feeds.values() if not feed.is_internal])
+    starts = []
+    for partition, feed in feeds.items():
+        first = firsts[partition]
+        end = ends[partition]
+        commit = commits.get(partition)
+        if commit is None:
+            whole = _is_whole(feed) or partition not in unstarted
+            latest = max(first, min(end, unstarted.get(partition, end)))
+            found = Progress(first if whole else _reset(settings, partition, first, latest, "has no committed offset"))
+        elif commit.offset > tops[partition]:
+            problem = f"ends at {tops[partition]}, before the committed offset {commit.offset}"
+            _reset(settings, partition, first, end, problem)
+            log.warning("%s %s. It must have been made again, so it is read from its start.", partition, problem)
+            found = Progress(first)
+        else:
+            found = await _read(broker, settings.group, partition, commit, tops[partition], feed.stage.transactional)
+            if found.offset < first:
+                skip_to(found, after_loss(settings, feed, partition, found.offset, first, end))
+        if found.parked and not (feed.stage.parks and partition == partitions[0]):
+            await _refuse_parked(broker, names.parked(settings.group, partition.topic), found.parked)
+        starts.append(Start(partition, feed, found, end))
+    return starts, commits
+
+
+def report_lost_offsets(starts: list[Start], stored: Container[Partition]) -> None:
+    """For a task that has state."""
+    for start in starts:
+        if start.partition not in stored and not start.feed.replays:
+            log.warning(
+                "%s has no committed offset, though its task has state. Going on from %d. Unless this input is "
+                "new, the group's offsets have expired or were deleted, and records may count twice or not at all.",
+                start.partition,
+                start.progress.offset,
+            )
+
+
+def after_loss(settings: Settings, feed: Feed, partition: Partition, offset: int, first: int, end: int) -> int:
+    """Where to go on when records were deleted before they were read."""
+    problem = f"lost offsets {offset} to {first - 1} to retention or deletion before they were handled"
+    if feed.is_internal:  # Only committed records are trimmed here, by an owner whose commit this one has missed.
+        log.info("%s is trimmed to %d, past offset %d. Going on from there.", partition, first, offset)
+        return first
+    position = _reset(settings, partition, first, first if _is_whole(feed) else end, problem)
+    log.warning("%s %s. Going on from %d.", partition, problem, position)
+    return position
+
+
+def skip_to(found: Progress, offset: int) -> None:
+    found.gaps = [(max(start, offset), end) for start, end in found.gaps if end > offset]
+    found.position = max(found.position, offset)
+
+
+async def _refuse_parked(broker: Broker, queue: str, waiting: int) -> None:
+    """Another deploy has parked records since startup. One commit of this task would erase the only sign of them."""
+    if queue in await broker.topics():
+        raise stranded(waiting, queue)
+
+
+def _is_whole(feed: Feed) -> bool:
+    """Whether all that the topic holds must be read, even if `offset_reset` is latest."""
+    return feed.is_internal or feed.input.kind == "table"
+
+
+def _reset(settings: Settings, partition: Partition, first: int, end: int, problem: str) -> int:
+    if settings.offset_reset == "error":
+        raise BrokerError(
+            f"{partition} {problem}, and offset_reset is error. Set the group's offset, or offset_reset to earliest."
+        )
+    return first if settings.offset_reset == "earliest" else end
+
+
+async def _read(
+    broker: Broker, group: str, partition: Partition, commit: Committed, top: int, transactional: bool
+) -> Progress:
+    try:
+        summary = progress.decode_summary(commit.metadata)
+        if summary is None:
+            problem = "was written by another program" if commit.metadata else None
+        elif summary.offset != commit.offset:
+            problem = f"is for offset {summary.offset}, and the offset has been reset"
+        elif summary.position > top:
+            problem = "reaches past the end of the log"
+        elif isinstance(summary.detail, bytes):
+            return progress.decode(summary, summary.detail)
+        else:
+            return progress.decode(summary, await _read_spill(broker, group, partition, summary.detail))
+    except Unreadable as error:
+        if transactional:
+            raise Unreadable(
+                f"{partition}: {error} Going on could repeat records. To accept that, reset the group's offset for "
+                f"this partition to {commit.offset}."
+            ) from None
+        problem = f"cannot be read. {error}".removesuffix(".")
+    if problem:
+        log.warning("The commit metadata of %s %s. Going on from offset %d alone.", partition, problem, commit.offset)
+    return Progress(commit.offset)
+
+
+async def _read_spill(broker: Broker, group: str, partition: Partition, spill: Spill) -> bytes:
+    """The commit says where its own records are, so other tasks' open transactions need not be waited for."""
+    store = Partition(names.progress(group), 0)
+    prefix = progress.spill_key(*partition, "")
+    chunks = []
+    held = store.topic in await broker.topics()
+    if held and (await broker.end_offsets([store], committed=False))[store] >= spill.end:
+        async for fetched in broker.read(store, spill.start, spill.end, committed=False):
+            chunks += [record.value or b"" for record in fetched.records if (record.key or b"").startswith(prefix)]
+    if zlib.crc32(detail := b"".join(chunks)) != spill.checksum:
+        raise Unreadable(f"Its progress is missing from {store.topic}.")
+    return detail

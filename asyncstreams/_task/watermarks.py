@@ -1,0 +1,115 @@
+"""Who tells a task about event time, and what it tells the tasks downstream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import product
+
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
+from asyncstreams._broker.protocol import Partition
+from asyncstreams._core.event_time import EventTime
+from asyncstreams._core.job import Output
+from asyncstreams._core.outbox import Outbox
+from asyncstreams._core.stream_time import channel
+from asyncstreams._core.task import Task
+from asyncstreams._formats import names, stamps
+from asyncstreams._formats.stamps import BEHIND, BUSY, IDLE, Watermark
+from asyncstreams._plan import Node, Stage
+from asyncstreams._task.context import WorkerContext
+from asyncstreams._task.parking import Parking
+from asyncstreams._topics.layout import Layout
+
+
+class Upstream:
+    """The tasks that write to some inputs, and through them all the tasks before those."""
+
+    def __init__(self, layout: Layout, topics: list[str]) -> None:
+        self.channels: dict[int, tuple[list[Partition], Upstream]] = {}  # To the writer's inputs, and theirs.
+        self.partitions: set[Partition] = set()
+        for stage in layout.plan.stages:
+            written = [topic for topic in topics if topic in stage.feeds]
+            for unit in layout.units_of(stage) if written else ():
+                inputs = [topic for topic in unit if not layout.feeds[topic].replays]
+                further = Upstream(layout, inputs)
+                self.partitions |= {*layout.partitions(inputs), *further.partitions}
+                for writer, topic in product(layout.partitions(unit[:1]), written):
+                    partitions = [Partition(each, writer.number) for each in inputs]
+                    self.channels[channel(names.origin(*writer), topic)] = (partitions, further)
+
+    def to_read(self, ends: Mapping[Partition, int]) -> dict[int, int]:
+        """What each channel's watermark gives as `read` once nothing is on its way to its writer."""
+        sums = {each: sum(each.to_read(ends).values()) for each in {further for _, further in self.channels.values()}}
+        return {
+            name: sum(ends[partition] for partition in partitions) + sums[further]
+            for name, (partitions, further) in self.channels.items()
+        }
+
+
+class Announcer:
+    """Writes a task's watermarks into every partition of the topics whose readers follow event time."""
+
+    def __init__(
+        self, context: WorkerContext, stage: Stage, task: Task, outbox: Outbox, parking: Parking | None
+    ) -> None:
+        self._context = context
+        self._task = task
+        self._outbox = outbox
+        self._parking = parking
+        self._lags = {
+            node.topic: node.lag
+            for node in stage.nodes
+            if node.kind == "repartition" and node.topic and stage.feeds[node.topic].timed
+        }
+        self._fed_by_timers = _fed_by_timers(stage)
+        self._said: dict[str, Watermark] = {}
+
+    def announce(self) -> None:
+        """Adds the watermarks to the outbox, behind the outputs that they cover."""
+        event_time = self._task.event_time
+        if event_time is None or event_time.recovering:
+            return
+        for topic, lag in self._lags.items():
+            state = self._state(event_time, topic)
+            time = max(MIN_TIME, self._time(event_time) - lag)
+            mark = Watermark(self._task.origin, time, state, _read(event_time) if state == IDLE else 0)
+            if mark != self._said.get(topic):
+                self._said[topic] = mark
+                headers = [(stamps.WATERMARK, stamps.encode_watermark(mark))]
+                now = self._context.environment.wall()
+                partitions = self._context.destinations.get(topic).partitions
+                self._outbox.add([Output(partition, None, None, now, headers) for partition in partitions], 0)
+
+    def _time(self, event_time: EventTime) -> int:
+        task = self._task
+        firsts = (next(iter(queue.tracker.unfinished.values()), None) for queue in task.queues)
+        times = [event_time.clock.time, *(job.time for job in firsts if job)]
+        if self._parking:
+            times.append(self._parking.stored.floor)
+        if task.timers:
+            times.append(task.timers.event.earliest - 1)
+            times += [min(job.time, job.stamp) for job in task.timers.firing.values()]
+        return min(times)
+
+    def _state(self, event_time: EventTime, topic: str) -> int:
+        """A task with an open window is not idle: time would run on downstream, and the result would be late there."""
+        task = self._task
+        if any(queue.inbox or queue.lagging for queue in event_time.inputs):
+            return BEHIND
+        owes = topic in self._fed_by_timers and task.timers is not None and task.timers.event.earliest != MAX_TIME
+        busy = task.buffer.used.records or task.parked or task.timers_due or owes
+        return min(event_time.clock.upstream, BUSY if busy else IDLE)
+
+
+def _read(event_time: EventTime) -> int:
+    """Counts what the tasks upstream had read too, so that news at any source unmakes all idleness after it."""
+    own = sum(queue.next_offset for queue in event_time.inputs)
+    return own + sum(read for _, _, read in event_time.clock.marks.values())
+
+
+def _fed_by_timers(stage: Stage) -> set[str | None]:
+    """The topics that final windows, unmatched rows or timers write to."""
+    fed: set[Node] = set()
+    for node in stage.nodes:
+        fires = node in fed or any(stored.shape == "timers" for stored in node.stores)
+        fed.update(child for at, port in enumerate(node.ports) if fires or at in node.delays for child in port)
+    return {node.topic for node in fed}

@@ -1,0 +1,47 @@
+"""Compiles the core with mypyc. Where that cannot be done, the package installs without it and runs the same source."""
+
+import runpy
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from types import SimpleNamespace
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+core = SimpleNamespace(**runpy.run_path("asyncstreams/_build.py"))
+MYPY_OPTIONS = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
+
+
+class BuildCore(build_ext):
+    """Calls mypyc only now, and not each time that pip asks this file for metadata."""
+
+    def run(self):
+        self.extensions = []
+        if self.inplace and core.is_built():
+            return
+        folder = Path("asyncstreams") if self.inplace else Path(self.build_lib, "asyncstreams")
+        for earlier in folder.rglob(f"*{EXTENSION_SUFFIXES[0]}"):
+            earlier.unlink()
+        try:
+            self._compile()
+        except (Exception, SystemExit) as error:
+            print(f"asyncstreams: the core is not compiled, and will run as plain Python: {error!r}", file=sys.stderr)
+
+    def _compile(self):
+        from mypyc.build import mypycify
+
+        self.distribution.ext_modules = mypycify(
+            [*MYPY_OPTIONS, *map(str, core.sources())],
+            opt_level="1",
+            debug_level="0",
+            group_name=f"asyncstreams.{core.extension_name()}",
+        )
+        compiler = build_ext(self.distribution)
+        compiler.build_lib, compiler.build_temp, compiler.inplace = self.build_lib, self.build_temp, self.inplace
+        compiler.ensure_finalized()
+        compiler.run()
+
+
+# This extension only makes setuptools call `BuildCore`, and tag the wheel with its platform.
+setup(ext_modules=[Extension("asyncstreams._compiled", [])], cmdclass={"build_ext": BuildCore})
