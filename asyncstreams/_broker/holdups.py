@@ -65,9 +65,9 @@ class Holdups:
         self.note("quota", quota, message, seconds)
 
     def note_replicas(self, partition: Partition, answer: str, lasting: float = 0) -> None:
-        message = f"{partition} has too few in-sync replicas to take a write ({answer}). Bring its brokers back."
+        message = f"{partition} has too few in-sync replicas to take a write ({answer})."
         self.note("replicas", partition, message, lasting)
 
     def note_leader(self, partition: Partition, answer: str) -> None:
-        message = f"{partition} has no leader, or a stale one ({answer}). Check that its brokers reach the controller."
+        message = f"{partition} has no leader, or a stale one ({answer})."
         self.note("leader", partition, message)

@@ -92,7 +92,7 @@ class Holdup(NamedTuple):
     """Why requests are waiting: an unreachable node, too few replicas, a missing or stale leader, a quota, or else."""
 
     kind: HoldupKind
-    message: str  # One or two whole sentences, for an operator.
+    message: str  # Whole sentences, for an operator.
 
 
 class Share(NamedTuple):

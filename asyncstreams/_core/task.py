@@ -270,9 +270,9 @@ class Task(Owner):
 
     def relieve_cache(self, cache: StateCache) -> None:
         """Commits early when unsaved state fills the cache, and waits if that is not enough."""
-        if cache.unsaved > cache.budget >> 1:
+        if cache.unsaved > cache.max_unsaved >> 1:
             self._commits.hurry()
-            if cache.unsaved > cache.budget:
+            if cache.unsaved > cache.max_unsaved:
                 self.hold(Hold.STATE, True)
 
     def _next_ready(self) -> Job | None:

@@ -69,6 +69,7 @@ class Summary(msgspec.Struct, array_like=True):
     parked: int
     timers_due: bool
     detail: bytes | Spill
+    topic_mark: int = 0  # A checksum of the topic's id, or 0. The first release neither writes nor reads it.
 
 
 class _Detail(msgspec.Struct, array_like=True):
@@ -103,19 +104,17 @@ def encode_detail(progress: Progress) -> bytes:
     return zlib.compress(msgspec.msgpack.encode(fields if progress.periods else fields[:-1]), wbits=-15)
 
 
-def encode(progress: Progress, detail: bytes | Spill) -> str:
-    summary = Summary(
-        progress.offset, progress.position, progress.unfinished, progress.parked, progress.timers_due, detail
-    )
-    body = msgspec.msgpack.encode(summary)
+def encode(progress: Progress, detail: bytes | Spill, topic_mark: int = 0) -> str:
+    fields = [progress.offset, progress.position, progress.unfinished, progress.parked, progress.timers_due, detail]
+    body = msgspec.msgpack.encode([*fields, topic_mark] if topic_mark else fields)
     return f"{_PREFIX}{VERSION}:{zlib.crc32(body):08x}:{base64.b64encode(body).decode()}"
 
 
-def encode_within(progress: Progress, limit: int) -> str:
+def encode_within(progress: Progress, limit: int, topic_mark: int = 0) -> str:
     """Forgets finished ranges from the top until the rest fits, so that each key reruns only a suffix."""
-    while len(text := encode(progress, encode_detail(progress))) > limit:
+    while len(text := encode(progress, encode_detail(progress), topic_mark)) > limit:
         if not progress.gaps:
-            return ""
+            return encode_within(progress, limit) if topic_mark else ""
         keep = min(len(progress.gaps) - 1, int(len(progress.gaps) * 0.95 * limit / len(text)))
         position = progress.gaps[keep][0]
         stamps = {offset: stamp for offset, stamp in progress.stamps.items() if offset < position}

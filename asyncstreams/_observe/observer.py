@@ -88,6 +88,8 @@ class Observer:
         known = self._offsets()
         now = self._meter.read(tasks)
         then = self._meter.earlier(now.at)
+        timers = [lifecycle.committer.timer for lifecycle in self._lifecycles() if lifecycle.task]
+        commits = [worker.loop.time() - timer.began for timer in timers if timer.began is not None]
         found = Findings(
             worker.plan,
             capacity,
@@ -103,6 +105,9 @@ class Observer:
             load=self.sampler.load if self._alone else 0,
             shares=self.sampler.shares,
             starved=self._starved >= _STARVED_FOR,
+            holdups=self._context.broker.holdups(),
+            uncommitted=bool(commits) or any(task.dirty for task in tasks),
+            committing=max(commits, default=0),
         )
         status = Status(
             group=self._context.settings.group,

@@ -1,6 +1,6 @@
 """The verdicts of a worker that is not simply at work: one that starts, stops, restores or has lost its broker."""
 
-from asyncstreams._broker.protocol import Partition
+from asyncstreams._broker.protocol import Holdup, Partition
 from asyncstreams._observe.status import Verdict
 from asyncstreams._observe.text import counted, duration, printable
 from asyncstreams._worker.membership import Membership
@@ -8,6 +8,11 @@ from asyncstreams._worker.worker import Worker
 
 _BROKER_PATIENCE = 2
 _CHECK_THE_BROKER = "Check the brokers and the network. Work goes on by itself when they are back."
+_REMEDIES = {
+    "quota": "Raise the quota of this user or client id, or set compression. More workers would share the same quota.",
+    "replicas": "Bring the partition's brokers back, or lower min.insync.replicas. Work then goes on by itself.",
+    "leader": "Check that every broker reaches the controller. Work goes on by itself after an election.",
+}
 
 
 def is_ready(worker: Worker) -> bool:
@@ -42,6 +47,20 @@ def phase(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
 
 
 def _outage(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
+    """A quota or a node that is out of reach matters only if something waits for it."""
+    holdups = worker.context.broker.holdups()
+    if lasting := [holdup for holdup in holdups if holdup.kind not in ("network", "quota")]:
+        return held_up(lasting[0])
+    silence = _silence(worker, unanswered)
+    return held_up(holdups[0], silence.summary) if silence and holdups else silence
+
+
+def held_up(holdup: Holdup, symptom: str = "") -> Verdict:
+    summary = f"{symptom} {printable(holdup.message[:400])}".lstrip()
+    return Verdict("broker", summary, _REMEDIES.get(holdup.kind, _CHECK_THE_BROKER))
+
+
+def _silence(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
     now = worker.loop.time()
     since, why = min(worker.context.outage.waiting.values(), default=(now, ""))
     if now - since >= _BROKER_PATIENCE:

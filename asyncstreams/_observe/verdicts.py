@@ -4,11 +4,14 @@ Trouble goes before limits, since a limit is often only its symptom: a broker th
 busy CPU fills every slot. Among limits, the one that the most records wait for is the one to lift.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from asyncstreams._broker.protocol import Holdup
 from asyncstreams._core.job import Job
 from asyncstreams._core.phase import Hold
 from asyncstreams._core.task import Task
+from asyncstreams._observe.phases import held_up
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import PartitionStatus, StepStatus, Unfinished, Verdict
 from asyncstreams._observe.text import counted, duration
@@ -18,6 +21,7 @@ from asyncstreams._task.context import Capacity
 _RETRYING_TOO_LONG = 5
 _WAITING_TOO_LONG = 10
 _URGENT = 30  # From this age on, a stuck key goes before any limit.
+_SLOW_COMMIT = 3
 _MANY_KEYS = 10
 _LONG_LANE = 10
 _BUSY_LOOP = 0.85
@@ -38,6 +42,9 @@ class Findings:
     load: float
     shares: dict[str, float]
     starved: bool  # For some seconds there has been room for records that the broker has and does not send.
+    holdups: Sequence[Holdup]
+    uncommitted: bool  # Whether any finished record has yet to be committed.
+    committing: float  # For how many seconds the oldest commit has been under way.
 
 
 def judge(found: Findings) -> Verdict:
@@ -258,12 +265,19 @@ def _buffer(found: Findings) -> Verdict | None:
 
 
 def _fetching(found: Findings) -> Verdict | None:
+    if found.holdups and (found.backlog or found.uncommitted):
+        holdup = found.holdups[0]
+        if holdup.kind == "quota" or found.starved or found.committing >= _SLOW_COMMIT:
+            return held_up(holdup)
     if any(Hold.OUTBOX in task.holds for task in found.tasks):
         summary = "The broker takes outputs more slowly than they are made."
         return Verdict("broker", summary, "Check the brokers' disks, network and quotas, or set compression.")
     if found.starved:
         summary = f"The broker sends records more slowly than they are handled, with {found.backlog:,} to come."
         return Verdict("broker", summary, "Check the brokers' disks, network and quotas. More partitions may help.")
+    if found.committing >= _SLOW_COMMIT:
+        summary = f"A commit has waited {duration(found.committing)} for the broker."
+        return Verdict("broker", summary, "Check the brokers' disks, network and quotas.")
     return None
 
 
@@ -285,6 +299,8 @@ def _nothing(found: Findings) -> Verdict:
         cause = f" (last error {error})" if error else ""
         summary = f"Nothing finishes, with {counted(parked, 'record')} parked{cause}."
         return Verdict("stuck_key", summary, "Fix the cause. Parked records go on by themselves at their next retry.")
+    if not found.backlog and found.uncommitted:
+        return Verdict("none", "Nothing limits this worker: it keeps up, and has results to commit.")
     if not found.backlog:
         return Verdict("none", "Nothing limits this worker: it is caught up.")
     return Verdict("none", f"Nothing limits this worker: it keeps up, with {counted(found.backlog, 'record')} in hand.")

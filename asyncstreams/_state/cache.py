@@ -25,6 +25,7 @@ class StateCache:
         self.timers = TimerIndex(complete=empty)
         self.wall_timers = TimerIndex(complete=empty)
         self.budget = 1 << 20
+        self.max_unsaved = self.budget
         self.size = 0
         self.unsaved = 0  # Bytes that the open commit keeps in memory.
         self.open: Changes = {}

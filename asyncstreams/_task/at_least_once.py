@@ -44,6 +44,7 @@ class AtLeastOnceCommitter:
         self._to_send = asyncio.Event()
         self._to_repeat: set[Partition] = set()
         self._refused = False
+        self._share = max(1, context.settings.buffer_bytes // 2)
         self._committing: anyio.TaskHandle[None] | None = None
         self._repeating: anyio.TaskHandle[None] | None = None
         self.outbox = self._new_outbox()
@@ -65,6 +66,9 @@ class AtLeastOnceCommitter:
             self.stored.pop(queue.partition, None)
         self.stored |= stored
         driver.task.hold(Hold.OUTBOX, self.outbox.full)
+
+    def set_limits(self) -> None:
+        self.outbox.limit = self._context.pace.allow(self._share)
 
     def doubt(self, driver: TaskDriver) -> None:
         """The task keeps its work only if the stored progress is its own last commit."""
@@ -112,7 +116,7 @@ class AtLeastOnceCommitter:
         return list(self._attached.values())
 
     def _new_outbox(self) -> Outbox:
-        return Outbox(0, self._context.settings.buffer_bytes // 2, self._to_send.set, self._hold)
+        return Outbox(0, self._context.pace.allow(self._share), self._to_send.set, self._hold)
 
     def _hold(self, on: bool) -> None:
         for task in self._tasks():
@@ -150,8 +154,9 @@ class AtLeastOnceCommitter:
                 task.touch()
 
     def _encode(self, cuts: dict[Task, dict[Partition, progress.Progress]]) -> dict[Partition, Committed]:
+        limit, marks = self._limit.characters, self._context.topic_marks
         offsets = {
-            partition: Committed(cut.offset, progress.encode_within(cut, self._limit.characters))
+            partition: Committed(cut.offset, progress.encode_within(cut, limit, marks.of(partition)))
             for task, partitions in cuts.items()
             if not task.closed
             for partition, cut in partitions.items()
@@ -163,7 +168,10 @@ class AtLeastOnceCommitter:
             await self.timer.signal.wait()
             self.timer.signal.clear()
             self.timer.begin()
-            await self.commit()
+            try:
+                await self.commit()
+            finally:
+                self.timer.end()
 
     async def _flush(self) -> None:
         self._flushes.append(flushed := asyncio.get_running_loop().create_future())
@@ -180,7 +188,9 @@ class AtLeastOnceCommitter:
                 self._to_send.clear()
                 flushes, self._flushes = self._flushes, []
                 if batches := outbox.take():
-                    await self._context.outage.outlast(partial(self._send, batches))
+                    with self._context.pace.sending(outbox, self._share):
+                        await self._context.outage.outlast(partial(self._send, batches))
+                    self.set_limits()
                 outbox.acknowledged()
                 for flushed in flushes:
                     if not flushed.done():

@@ -21,6 +21,7 @@ class CommitTimer:
 
     def __init__(self, interval: float) -> None:
         self.due = False
+        self.began: float | None = None  # When the commit that is under way did.
         self.signal = asyncio.Event()
         self._interval = interval
         self._loop = asyncio.get_running_loop()
@@ -40,8 +41,11 @@ class CommitTimer:
         if self._timer:
             self._timer.cancel()
         self._timer = None
-        self._last = self._loop.time()
+        self.began = self._last = self._loop.time()
         self.due = False
+
+    def end(self) -> None:
+        self.began = None
 
 
 class Committer(Protocol):
@@ -51,6 +55,9 @@ class Committer(Protocol):
 
     def attach(self, driver: TaskDriver, stored: dict[Partition, Committed]) -> None:
         """Starts to commit for a task that was taken over at `stored`."""
+
+    def set_limits(self) -> None:
+        """Gives the outbox and the state their shares of the worker's memory, as far as its pace allows."""
 
     def doubt(self, driver: TaskDriver) -> None:
         """Finds out whether another worker has had the task meanwhile, and ends it if so."""

@@ -14,6 +14,8 @@ from asyncstreams._environment import Environment, Offload
 from asyncstreams._operators.warnings import Warnings
 from asyncstreams._task.destinations import Destinations
 from asyncstreams._task.outage import Outage
+from asyncstreams._task.pace import Pace
+from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.internal import InternalTopics
 from asyncstreams._topics.source_ids import SourceIds
 
@@ -54,7 +56,9 @@ class WorkerContext:
     broker: Broker
     topics: InternalTopics
     source_ids: SourceIds
+    topic_marks: TopicMarks
     destinations: Destinations
+    pace: Pace
     outage: Outage
     offload: Offload
     warnings: Warnings

@@ -47,6 +47,8 @@ from asyncstreams._topics.layout import Feed
 log = logging.getLogger("asyncstreams")
 
 _MAX_TAKEOVERS = 10  # In a row, with no commit between.
+_LONGEST_PAUSE = 5.0
+_SETTLED_AFTER = 30.0  # Seconds of running that show a takeover to have worked, though it had nothing to commit.
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class TaskLifecycle:
         self._member = member
         self._program = program
         self._driver: TaskDriver | None = None
+        self._found: dict[Partition, Committed] = {}  # The commits at the last takeover.
         self._scope = anyio.CancelScope()
 
     @property
@@ -123,8 +126,11 @@ class TaskLifecycle:
             driver.task.hold(Hold.REBALANCE, False)
 
     async def _keep_taking_over(self) -> None:
+        now = asyncio.get_running_loop().time
         strikes = 0
+        pause = 0.0
         while not self._context.shutdown.begun.is_set():
+            began = now()
             reason = await self._live_once()
             if not isinstance(reason, Stale | Fenced | Unavailable | MetadataTooLarge | Corrupt):
                 raise reason
@@ -136,16 +142,23 @@ class TaskLifecycle:
                     f"cluster of workers using the group {self._context.settings.group}? The last error: {reason}"
                 )
             log.warning("Task %s starts again from its last commit: %s", self.id, reason)
-            await asyncio.sleep(0.05 * strikes**2)
+            if self._has_committed() or now() - began > _SETTLED_AFTER:
+                pause = 0
+            await asyncio.sleep(max(pause, 0.05 * strikes**2))
+            pause = min(2 * pause or 0.1, _LONGEST_PAUSE)
+
+    def _has_committed(self) -> bool:
+        return any(self.committer.stored.get(partition) != self._found.get(partition) for partition in self.feeds)
 
     async def _take_over(self, stack: AsyncExitStack) -> tuple[Takeover, dict[Partition, Committed]]:
         await _close(stack)  # Whatever an attempt that the broker cut short has left.
         self.life = Life()
         await self._member.tables_loaded()
+        context, member = self._context, self._member
         if self.stage.transactional:
             producer = await self._fence(stack)
-            self.committer = TransactionalCommitter(self._context, producer, self._member.metadata_limit)
-        starts, stored = await recover(self._context, self.feeds, self._member.unstarted)
+            self.committer = TransactionalCommitter(context, self._capacity, producer, member.metadata_limit)
+        starts, stored = await context.outage.outlast(partial(recover, context, self.feeds, member.unstarted))
         self.life.move(Phase.RESTORING)
         state = await self._restore(stack)
         if state and not state.cache.complete:
@@ -184,6 +197,7 @@ class TaskLifecycle:
 
     def _begin(self, driver: TaskDriver, stored: dict[Partition, Committed]) -> None:
         self.takeovers += 1
+        self._found = dict(stored)
         self.committer.attach(driver, stored)
         self._start_fetching(driver.task)
         if self._context.shutdown.begun.is_set():
@@ -192,10 +206,7 @@ class TaskLifecycle:
 
     def _start_fetching(self, task: Task) -> None:
         """Also sets the task's share of the worker's memory."""
-        if self.stage.transactional:
-            self.committer.outbox.limit = self._capacity.outbox_bytes
-        if task.cache:
-            task.cache.budget = self._capacity.cache_bytes
+        self.committer.set_limits()
         for queue in task.queues:
             queue.seek(queue.position)
 
@@ -224,8 +235,7 @@ class TaskLifecycle:
         stack.push_async_callback(self._context.offload, restore.disk.close)
         self.restoring = restore.progress
         try:
-            async with self._member.restores:
-                return await restore.run()
+            return await restore.run(self._member.restores)
         except (Corrupt, OutOfRange) as error:
             raise Unavailable(f"The restore of {self.id} must start again: {error}") from None
         finally:

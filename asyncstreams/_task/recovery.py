@@ -1,16 +1,18 @@
 """Where a task takes up its partitions: the group's commits, judged against what the logs hold now."""
 
+import asyncio
 import logging
 import zlib
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from asyncstreams._api.errors import BrokerError
-from asyncstreams._broker.protocol import Broker, Committed, Partition
+from asyncstreams._broker.protocol import Broker, Committed, Partition, Unavailable
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import Unreadable, names, progress
 from asyncstreams._formats.progress import Progress, Spill
 from asyncstreams._task.context import WorkerContext
+from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.deploy_checks import stranded
 from asyncstreams._topics.layout import Feed
 
@@ -50,10 +52,13 @@ async def recover(
     partitions = list(feeds)
     # Fencing ends the last owner's transaction, but the group's coordinator may not have applied its offsets yet.
     commits = await broker.committed(partitions, settled=feeds[partitions[0]].stage.transactional)
-    firsts = await broker.start_offsets(partitions)
-    ends = await broker.end_offsets(partitions, committed=context.reads_committed)
-    tops = await broker.end_offsets(partitions, committed=False)
-    await context.source_ids.follow([feed.topic for feed in feeds.values() if not feed.is_internal])
+    firsts, ends, tops, _, _ = await asyncio.gather(
+        broker.start_offsets(partitions),
+        broker.end_offsets(partitions, committed=context.reads_committed),
+        broker.end_offsets(partitions, committed=False),
+        context.topic_marks.learn(partitions),
+        context.source_ids.follow([feed.topic for feed in feeds.values() if not feed.is_internal]),
+    )
     starts = []
     for partition, feed in feeds.items():
         first = firsts[partition]
@@ -63,8 +68,7 @@ async def recover(
             whole = _is_whole(feed) or partition not in unstarted
             latest = max(first, min(end, unstarted.get(partition, end)))
             found = Progress(first if whole else _reset(settings, partition, first, latest, "has no committed offset"))
-        elif commit.offset > tops[partition]:
-            problem = f"ends at {tops[partition]}, before the committed offset {commit.offset}"
+        elif problem := _why_new(context.topic_marks, partition, commit, tops[partition]):
             _reset(settings, partition, first, end, problem)
             log.warning("%s %s. It must have been made again, so it is read from its start.", partition, problem)
             found = Progress(first)
@@ -76,6 +80,23 @@ async def recover(
             await _refuse_parked(broker, names.parked(settings.group, partition.topic), found.parked)
         starts.append(Start(partition, feed, found, end))
     return starts, commits
+
+
+def _why_new(marks: TopicMarks, partition: Partition, commit: Committed, top: int) -> str | None:
+    """Why the topic cannot be the one that the commit is for. Raises if it is that one, and has less than was read."""
+    try:
+        summary = progress.decode_summary(commit.metadata)
+    except Unreadable:
+        summary = None
+    if summary and summary.topic_mark and summary.offset == commit.offset:
+        if marks.is_replaced(partition, summary.topic_mark):
+            return "has another id than when its offset was committed"
+        if summary.topic_mark == marks.of(partition) and summary.position > top:
+            raise Unavailable(
+                f"{partition} ends at {top}, though it was read to {summary.position}, so its leader is stale or has "
+                f"lost records. If they are lost for good, stop the workers and set the group's offset to {top}."
+            )
+    return f"ends at {top}, before the committed offset {commit.offset}" if commit.offset > top else None
 
 
 def report_lost_offsets(starts: list[Start], stored: Container[Partition]) -> None:
@@ -108,7 +129,7 @@ def skip_to(found: Progress, offset: int) -> None:
 
 async def _refuse_parked(broker: Broker, queue: str, waiting: int) -> None:
     """Another deploy has parked records since startup. One commit of this task would erase the only sign of them."""
-    if queue in await broker.topics():
+    if queue in await broker.topics([queue]):
         raise stranded(waiting, queue)
 
 
@@ -157,7 +178,7 @@ async def _read_spill(broker: Broker, group: str, partition: Partition, spill: S
     store = Partition(names.progress(group), 0)
     prefix = progress.spill_key(*partition, "")
     chunks = []
-    held = store.topic in await broker.topics()
+    held = store.topic in await broker.topics([store.topic])
     if held and (await broker.end_offsets([store], committed=False))[store] >= spill.end:
         async for fetched in broker.read(store, spill.start, spill.end, committed=False):
             chunks += [record.value or b"" for record in fetched.records if (record.key or b"").startswith(prefix)]

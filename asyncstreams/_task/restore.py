@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,9 @@ log = logging.getLogger("asyncstreams")
 
 _ROWS_A_WRITE = 16_384
 _BYTES_A_WRITE = 4 << 20
+# A short restore is all round trips, so any number run at once, each in little memory. Longer ones take turns.
+_SHORT = 20_000  # Offsets.
+_BYTES_A_SHORT_WRITE = 64 << 10
 
 
 @dataclass
@@ -39,20 +42,22 @@ class Restore:
         self._stores = {Partition(store.topic, task.number): store for store in stores}
         self._logged = asyncio.get_running_loop().time()
 
-    async def run(self) -> LocalState:
+    async def run(self, turns: asyncio.Semaphore) -> LocalState:
         """The caller has fenced the last owner, so the changelogs' ends are final."""
         context = self._context
         offload = context.offload
         partitions = list(self._stores)
-        starts = await context.broker.start_offsets(partitions)
-        ends = await context.broker.end_offsets(partitions, committed=False)
+        starts, ends = await asyncio.gather(
+            context.broker.start_offsets(partitions), context.broker.end_offsets(partitions, committed=False)
+        )
         began = context.environment.wall()
         saved = await self._open(starts, ends)
         positions = {each: saved[each.topic].position if each.topic in saved else starts[each] for each in partitions}
         self.progress.total = sum(ends[each] - positions[each] for each in partitions)
-        for partition in partitions:
-            since = saved[partition.topic].at if partition.topic in saved else began
-            await self._catch_up(partition, positions[partition], ends[partition], since)
+        async with turns if self.progress.total > _SHORT else nullcontext():
+            for partition in partitions:
+                since = saved[partition.topic].at if partition.topic in saved else began
+                await self._catch_up(partition, positions[partition], ends[partition], since)
         await offload(self.disk.write, {}, {each.topic: checkpoint(context, each.topic, ends[each]) for each in ends})
         if self.progress.total > len(partitions):
             seconds = (context.environment.wall() - began) / 1000
@@ -92,6 +97,7 @@ class Restore:
         context = self._context
         changes: Changes = {}
         size = 0
+        most = _BYTES_A_WRITE if self.progress.total > _SHORT else _BYTES_A_SHORT_WRITE
         position = start
         writing: Awaitable[None] | None = None
         if start >= end:
@@ -101,7 +107,7 @@ class Restore:
                 size += read_changes(self._stores[partition], fetched, changes)
                 self._report(min(fetched.position, end) - position)
                 position = min(fetched.position, end)
-                if len(changes) >= _ROWS_A_WRITE or size >= _BYTES_A_WRITE:
+                if len(changes) >= _ROWS_A_WRITE or size >= most:
                     await (writing or asyncio.sleep(0))
                     reached = checkpoint(context, partition.topic, position)._replace(at=since)
                     writing = context.offload(self.disk.write, changes, {partition.topic: reached})

@@ -17,7 +17,7 @@ from asyncstreams._core.phase import Hold
 from asyncstreams._formats import names, progress
 from asyncstreams._formats.progress import Progress, Spill
 from asyncstreams._task.committer import CommitTimer, MetadataLimit
-from asyncstreams._task.context import WorkerContext
+from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.driver import TaskDriver
 
 # Nobody sees outputs before the commit, so they are sent ahead of it only in requests worth their cost.
@@ -27,12 +27,14 @@ _SEND_AT = 512 << 10
 class TransactionalCommitter:
     _driver: TaskDriver
 
-    def __init__(self, context: WorkerContext, producer: Producer, limit: MetadataLimit) -> None:
+    def __init__(self, context: WorkerContext, capacity: Capacity, producer: Producer, limit: MetadataLimit) -> None:
         self.timer = CommitTimer(context.settings.commit_interval)
-        self.outbox = Outbox(_SEND_AT, 1, self.timer.signal.set, lambda on: self._driver.task.hold(Hold.OUTBOX, on))
+        room = context.pace.allow(capacity.outbox_bytes)
+        self.outbox = Outbox(_SEND_AT, room, self.timer.signal.set, lambda on: self._driver.task.hold(Hold.OUTBOX, on))
         self.stored: dict[Partition, Committed] = {}
         self.commits = 0
         self._context = context
+        self._capacity = capacity
         self._producer = producer
         self._limit = limit
         self._last: dict[Partition, Progress] = {}
@@ -44,6 +46,13 @@ class TransactionalCommitter:
         self._driver = driver
         self.stored = stored
         driver.background.start(self._run())
+
+    def set_limits(self) -> None:
+        pace = self._context.pace
+        self.outbox.limit = pace.allow(self._capacity.outbox_bytes)
+        if cache := self._driver.task.cache:
+            cache.budget = self._capacity.cache_bytes
+            cache.max_unsaved = pace.allow(cache.budget)
 
     def doubt(self, driver: TaskDriver) -> None:
         """Any owner in between has fenced its producer."""
@@ -65,23 +74,34 @@ class TransactionalCommitter:
                     self.timer.begin()
                     ended, self._next_commit_ended = self._next_commit_ended, asyncio.Event()
                     await self._commit()
+                    self.timer.end()
                     ended.set()
                 else:
                     await self._send(self.outbox.take())
         finally:
             self.timer.begin()
+            self.timer.end()
             ended.set()
             self._next_commit_ended.set()
 
-    async def _send(self, batches: Mapping[Partition, list[Outgoing]]) -> Mapping[Partition, int]:
-        self._in_transaction |= bool(batches)
-        ends = await self._producer.send(batches) if batches else {}
+    async def _send(self, batches: Mapping[Partition, list[Outgoing]], state: int = 0) -> Mapping[Partition, int]:
+        """`state` is the room that the changes among the batches took in the cache."""
+        ends: Mapping[Partition, int] = {}
+        if batches:
+            self._in_transaction = True
+            cache = self._driver.task.cache
+            cramped = cache is not None and state > cache.max_unsaved // 2
+            with self._context.pace.sending(self.outbox, self._capacity.outbox_bytes, state, cramped=cramped):
+                ends = await self._producer.send(batches)
+            self.set_limits()
         self.outbox.acknowledged()
         return ends
 
     async def _commit(self) -> None:
+        cache = self._driver.task.cache
+        state = cache.unsaved if cache else 0
         cuts, changelogs = self._driver.seal()
-        ends = await self._send(self.outbox.take() | changelogs)
+        ends = await self._send(self.outbox.take() | changelogs, state)
         changed = {at: cut for at, cut in cuts.items() if self._in_doubt or cut != self._last.get(at)}
         self._in_doubt = False
         if changed or self._in_transaction:
@@ -100,9 +120,13 @@ class TransactionalCommitter:
     async def _encode(self, partition: Partition, cut: Progress) -> Committed:
         """A finished record must never run again here, so a map that is too large is stored whole elsewhere."""
         detail = progress.encode_detail(cut)
-        metadata = progress.encode(cut, detail)
+        mark = self._context.topic_marks.of(partition)
+        metadata = progress.encode(cut, detail, mark)
         if len(metadata) > self._limit.characters:
-            metadata = progress.encode(cut, await self._spill(partition, detail))
+            spill = await self._spill(partition, detail)
+            metadata = progress.encode(cut, spill, mark)
+            if len(metadata) > self._limit.characters:
+                metadata = progress.encode(cut, spill)
         if self._limit.characters < min(40, len(metadata)):
             raise BrokerError(
                 "The broker takes too little commit metadata. Raise its offset.metadata.max.bytes to 128."

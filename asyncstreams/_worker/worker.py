@@ -28,7 +28,9 @@ from asyncstreams._task.context import Capacity, Shutdown, WorkerContext
 from asyncstreams._task.destinations import Destinations
 from asyncstreams._task.failures import FailurePolicy
 from asyncstreams._task.outage import Outage
+from asyncstreams._task.pace import Pace
 from asyncstreams._task.program import Program
+from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.chosen import ChosenTopics
 from asyncstreams._topics.internal import InternalTopics
 from asyncstreams._topics.source_ids import SourceIds
@@ -126,6 +128,8 @@ class Worker:
             topics=topics,
             source_ids=SourceIds(broker, self.plan, settings, environment.wall),
             destinations=Destinations(topics, ChosenTopics(broker, topics, settings), outage, environment.wall),
+            topic_marks=TopicMarks(broker),
+            pace=Pace(broker),
             outage=outage,
             offload=environment.offload or partial(self.loop.run_in_executor, self._disk_thread),
             warnings=Warnings(self.loop.time),

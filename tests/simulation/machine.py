@@ -12,9 +12,9 @@ from random import Random
 from asyncstreams._api.errors import BrokerError
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker
-from asyncstreams._broker.protocol import Unavailable
+from asyncstreams._broker.protocol import Partition, Unavailable
 from asyncstreams._environment import Environment
-from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS
+from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS, SOURCE
 from tests.simulation.service import PROCESS
 
 _DELICATE = {"sync", "commit", "init_producer", "send", "send_offsets", "commit_transaction", "read", "committed"}
@@ -152,6 +152,22 @@ class Process:
 
     def outage(self):
         self.network.down_until = self._world.loop.time() + self._span()
+
+    def silence(self):
+        self.broker.silence()
+
+    def throttle(self):
+        self.broker.throttle(self._world.random.choice((30, 1000)))
+        self._world.loop.call_later(self._span(), self.broker.throttle, None)
+
+    def strand(self):
+        """Only the source's stale leader is ever believed, and only if commits have room for their topic's mark."""
+        world = self._world
+        topics = sorted(world.cluster.topics().items())
+        topic, count = world.random.choice([(SOURCE, world.scenario.partitions), world.random.choice(topics)])
+        believed = topic == SOURCE and world.scenario.metadata_limit > 100 and world.random.random() < 0.7
+        self.broker.strand([Partition(topic, number) for number in range(count)], believed=believed)
+        world.loop.call_later(self._span(), self.broker.reunite)
 
     def _span(self):
         return (

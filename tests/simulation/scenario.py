@@ -19,6 +19,7 @@ from tests.simulation.timed_steps import Alarms, Sessions, SlidingWindows, Strea
 GROUP, SOURCE = "app", "in"
 WORKER_FAULTS = ("crash", "stop", "freeze", "outage", "rebalance", "compact")
 REQUEST_FAULTS = ("lost request", "lost answer", "slow", "late")
+CLUSTER_FAULTS = ("silence", "throttle", "strand")
 DISK_FAULTS = ("lost disk", "stale disk", "damaged disk")
 
 
@@ -68,6 +69,7 @@ class Scenario:
         self.disk_latency = pick((0, 0.002, 0.1))
         self.flakiness = pick((0, 0.03, 0.2))
         self.faults = [fault for fault in (*WORKER_FAULTS, *REQUEST_FAULTS, *DISK_FAULTS) if random.random() < 0.5]
+        self.faults += [fault for fault in CLUSTER_FAULTS if random.random() < 0.25]
 
     def __str__(self):
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}
@@ -78,7 +80,7 @@ class Scenario:
     @property
     def has_zombies(self):
         """Whether a worker or a request can act after its time, which may repeat calls and plain outputs."""
-        return bool({"freeze", "outage", "late", "slow"} & set(self.faults))
+        return bool({"freeze", "outage", "late", "slow", "silence"} & set(self.faults))
 
     def topology(self, service):
         topology = Topology(GROUP, **self.settings)

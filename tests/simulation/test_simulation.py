@@ -22,7 +22,7 @@ from asyncstreams._task.parking import Parking
 from asyncstreams._task.restore import Restore
 from asyncstreams._task.transactional import TransactionalCommitter
 from asyncstreams._task.watermarks import Announcer
-from tests.simulation.scenario import DISK_FAULTS, REQUEST_FAULTS, WORKER_FAULTS, Scenario
+from tests.simulation.scenario import CLUSTER_FAULTS, DISK_FAULTS, REQUEST_FAULTS, WORKER_FAULTS, Scenario
 from tests.simulation.world import Failed, simulate
 
 
@@ -40,7 +40,7 @@ def test_a_hundred_seeds_keep_every_promise(first):
         world = simulate(seed)
         counts += world.counts
         topics |= {partition.topic.rpartition(".")[2] for partition, found in world.ledger.records.items() if found}
-    assert {*WORKER_FAULTS, *REQUEST_FAULTS, "disk load", "disk dues", "disk remove"} <= set(counts)
+    assert {*WORKER_FAULTS, *REQUEST_FAULTS, *CLUSTER_FAULTS, "disk load", "disk dues", "disk remove"} <= set(counts)
     assert set(DISK_FAULTS) & set(counts)
     assert {"progress", "parked", "repartition", "changelog", "dead"} <= topics
 

@@ -24,7 +24,7 @@ from tests.simulation import verdict
 from tests.simulation.ledger import Ledger
 from tests.simulation.machine import Machine
 from tests.simulation.model import DUSK, Event
-from tests.simulation.scenario import GROUP, SOURCE, WORKER_FAULTS, Scenario
+from tests.simulation.scenario import CLUSTER_FAULTS, GROUP, SOURCE, WORKER_FAULTS, Scenario
 from tests.simulation.service import Service
 from tests.simulation.steps import GlobalJoin
 from tests.support.checkers import Broken
@@ -90,7 +90,7 @@ class World:
         self.buffered = [0]
         self.final_states = {}
         self._machines = [Machine(self, f"w{number}", root / f"w{number}") for number in range(scenario.workers)]
-        self._faults = [fault for fault in WORKER_FAULTS if fault in scenario.faults]
+        self._faults = [fault for fault in WORKER_FAULTS + CLUSTER_FAULTS if fault in scenario.faults]
         self._faults_left = self.random.choice((1, 2, 3, 8))
         self._risk = self.random.choice((0.02, 0.05))
         self._errors = self.service.faults
