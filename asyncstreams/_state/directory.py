@@ -1,30 +1,50 @@
 """A worker's own folder under `state_dir`, which several workers on one host may share."""
 
+import os
 import sqlite3
 from itertools import count
 from pathlib import Path
 
 from asyncstreams._api.errors import AsyncStreamsError
+from asyncstreams._state.descriptors import shortage
 
 
 class StateDirectory:
     """Claims the first numbered folder that no live process holds. The lock goes with the process."""
 
     def __init__(self, root: Path) -> None:
-        try:
-            for number in count():
-                self.path = root / str(number)
-                self.path.mkdir(parents=True, exist_ok=True)
-                if lock := _lock(self.path / "lock"):
-                    self._lock = lock
-                    return
-        except (OSError, sqlite3.Error) as error:
-            raise AsyncStreamsError(
-                f"The state directory {root} cannot be used: {error}. Make it writable, or set state_dir to another."
-            ) from None
+        self._root = root
+        self._claim()
+
+    @property
+    def path(self) -> Path:
+        """If the folder has been deleted, its lock keeps nobody out any more. So one is claimed anew."""
+        if not self._is_held():
+            self.release()
+            self._claim()
+        return self._path
 
     def release(self) -> None:
         self._lock.close()
+
+    def _is_held(self) -> bool:
+        try:
+            return os.path.samestat(self._locked, (self._path / "lock").stat())
+        except OSError:
+            return False
+
+    def _claim(self) -> None:
+        try:
+            for number in count():
+                self._path = self._root / str(number)
+                self._path.mkdir(parents=True, exist_ok=True)
+                if lock := _lock(self._path / "lock"):
+                    self._lock = lock
+                    self._locked = (self._path / "lock").stat()
+                    return
+        except (OSError, sqlite3.Error) as error:
+            advice = shortage() or "Make it writable, or set state_dir to another."
+            raise AsyncStreamsError(f"The state directory {self._root} cannot be used: {error}. {advice}") from None
 
 
 def _lock(path: Path) -> sqlite3.Connection | None:

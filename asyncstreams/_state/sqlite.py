@@ -2,36 +2,29 @@
 
 These calls block, and run on the worker's disk thread. That thread must retake the GIL from a busy loop for every
 row that crosses into or out of SQLite, at up to 5 ms a time. So writes bind thousands of rows to one statement,
-and reads come back as a single value.
+and reads come back as a single row.
 """
 
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import chain
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncstreams._api.errors import AsyncStreamsError
+import apsw
+import msgspec
+
 from asyncstreams._formats.rows import Row
+from asyncstreams._state.database import Corrupt, Database
 from asyncstreams._state.keyed import COLD, ROW_COST
+from asyncstreams._state.statements import AT_PLACES, Place, Statement, listing, writing
 
-VERSION = 1
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE rows (
-    key BLOB, slot BLOB, value BLOB NOT NULL, clock INTEGER NOT NULL, due INTEGER NOT NULL, PRIMARY KEY (key, slot)
-) WITHOUT ROWID;
-CREATE INDEX dues ON rows (clock, due, key) WHERE clock > 0;
-CREATE TABLE changelogs (topic TEXT PRIMARY KEY, token TEXT NOT NULL, position INTEGER NOT NULL, at INTEGER NOT NULL);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
-_MAX_ROWS = 4096
+__all__ = ["Checkpoint", "Corrupt", "SqliteStore"]
 
-
-class Corrupt(AsyncStreamsError):
-    """The file is damaged. It has been removed, and the changelog can rebuild it."""
+_WARM = f"key IN carray(?) AND slot < x'{COLD.hex()}'"
+# The bytes of all the rows, the `struct` format that cuts them apart, and the rows' numbers as JSON.
+_PACKED = """SELECT CAST(group_concat(key || slot || value, '') AS BLOB),
+    group_concat(format('%ds%ds%ds', length(key), length(slot), length(value)), ''),
+    json_group_array(clock), json_group_array(due) FROM rows WHERE """
 
 
 class Checkpoint(NamedTuple):
@@ -43,62 +36,46 @@ class Checkpoint(NamedTuple):
 
 
 class SqliteStore:
-    _db: sqlite3.Connection
-
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._open = False
+        self._database = Database(path)
 
     def open(self) -> dict[str, Checkpoint]:
-        with self._explained():
-            # A statement of thousands of rows is quick to prepare, and would keep megabytes for each task if cached.
-            self._db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False, cached_statements=0)
-            self._open = True
-            self._db.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-                "PRAGMA cache_size = -1000;"
-            )
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version == 0:
-                self._db.executescript(_SCHEMA)
-            elif version != VERSION:
-                raise sqlite3.DatabaseError(f"it has format version {version}")
-            return {topic: Checkpoint(*rest) for topic, *rest in self._db.execute("SELECT * FROM changelogs")}
+        self._database.open()
+        return {topic: Checkpoint(*rest) for topic, *rest in self._query("SELECT * FROM changelogs")}
 
     def close(self) -> None:
-        if self._open:
-            self._open = False
-            self._db.close()
+        self._database.close()
 
     def remove(self) -> None:
-        self.close()
-        for suffix in ("", "-wal", "-shm"):
-            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+        self._database.remove()
 
     def is_empty(self) -> bool:
-        with self._explained():
-            return self._db.execute("SELECT 1 FROM rows LIMIT 1").fetchone() is None
+        return not self._query("SELECT 1 FROM rows LIMIT 1")
 
-    def write(self, changes: Mapping[tuple[bytes, bytes], Row | None], checkpoints: Mapping[str, Checkpoint]) -> None:
+    def write(self, changes: Mapping[Place, Row | None], checkpoints: Mapping[str, Checkpoint]) -> None:
         """Applies rows, each under its key and slot, together with the positions that they reach."""
-        upserts = [(*place, *row) for place, row in changes.items() if row is not None]
-        deletes = [place for place, row in changes.items() if row is None]
-        with self._explained(), self._db:
-            self._db.execute("BEGIN")
-            self._run("REPLACE INTO rows VALUES {}", upserts)
-            self._run("DELETE FROM rows WHERE (key, slot) IN (SELECT column1, column2 FROM (VALUES {}))", deletes)
-            self._run("REPLACE INTO changelogs VALUES {}", [(topic, *mark) for topic, mark in checkpoints.items()])
+        positions = [(topic, *mark) for topic, mark in checkpoints.items()]
+        with self._database.use() as connection:
+            variables = connection.limit(apsw.SQLITE_LIMIT_VARIABLE_NUMBER)
+            connection.execute("BEGIN")
+            try:
+                _run(connection, writing(changes, variables))
+                _run(connection, listing("REPLACE INTO changelogs VALUES {}", positions, variables))
+                connection.execute("COMMIT")
+            finally:
+                if connection.in_transaction:  # After some errors SQLite has rolled back by itself.
+                    connection.execute("ROLLBACK")
 
     def load(self, keys: Sequence[bytes]) -> list[tuple[bytes, bytes, Row]]:
         """The rows of these keys, but for the cold ones."""
-        return self._rows(f"rows WHERE key IN ({{}}) AND slot < x'{COLD.hex()}'", [(key,) for key in keys])
+        return _unpack(*self._query(_PACKED + _WARM, apsw.carray(tuple(keys)))[0]) if keys else []
 
     def load_within(self, keys: Sequence[bytes], size: int) -> tuple[int, list[tuple[bytes, bytes, Row]]]:
         """Loads as many of the first keys as take `size` bytes, and at least one. Says how many that was."""
-        query = f"SELECT total(length(value) + {ROW_COST}) FROM rows WHERE key IN ({{}}) AND slot < x'{COLD.hex()}'"
+        query = f"SELECT total(length(value) + {ROW_COST}) FROM rows WHERE {_WARM}"
         while len(keys) > 1:
-            with self._explained():
-                needed = sum(total for (total,) in self._run(query, [(key,) for key in keys]))
+            [(needed,)] = self._query(query, apsw.carray(tuple(keys)))
             if not needed:
                 return len(keys), []
             if needed <= size:
@@ -106,56 +83,41 @@ class SqliteStore:
             keys = keys[: max(1, min(len(keys) * 3 // 4, int(len(keys) * size / needed)))]
         return len(keys), self.load(keys)
 
-    def pick(self, places: Sequence[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes, Row]]:
-        return self._rows("rows WHERE (key, slot) IN (SELECT column1, column2 FROM (VALUES {}))", places)
+    def pick(self, places: Sequence[Place]) -> list[tuple[bytes, bytes, Row]]:
+        with self._database.use() as connection:
+            variables = connection.limit(apsw.SQLITE_LIMIT_VARIABLE_NUMBER)
+            found = _run(connection, listing(_PACKED + AT_PLACES, places, variables))
+        return [row for packed in found for row in _unpack(*packed)]
 
     def dues(self, clock: int, start: tuple[int, bytes], most: int) -> list[tuple[int, bytes]]:
         """The first `most` distinct pairs of due time and key on `clock`, from `start` on."""
-        query = """SELECT group_concat(due || ' ' || hex(key)) FROM (
-            SELECT DISTINCT due, key FROM rows WHERE clock > 0 AND clock = ? AND (due, key) >= (?, ?)
-            ORDER BY due, key LIMIT ?)"""
-        with self._explained():
-            (text,) = self._db.execute(query, (clock, *start, most)).fetchone()
-        pairs = (pair.split(" ") for pair in text.split(",")) if text else ()
-        return sorted((int(due), bytes.fromhex(key)) for due, key in pairs)
+        query = """SELECT CAST(group_concat(key, '') AS BLOB), group_concat(length(key) || 's', ''),
+            json_group_array(due) FROM (
+                SELECT DISTINCT due, key FROM rows WHERE clock > 0 AND clock = ? AND (due, key) >= (?, ?)
+                ORDER BY due, key LIMIT ?)"""
+        [(keys, layout, dues)] = self._query(query, clock, *start, most)
+        return sorted(zip(msgspec.json.decode(dues), _cut(keys, layout), strict=True))
 
     def count(self, clock: int) -> int:
-        with self._explained():
-            return int(
-                self._db.execute("SELECT count(*) FROM rows WHERE clock > 0 AND clock = ?", (clock,)).fetchone()[0]
-            )
+        [(count,)] = self._query("SELECT count(*) FROM rows WHERE clock > 0 AND clock = ?", clock)
+        return int(count)
 
-    def _rows(self, source: str, wanted: Sequence[tuple[bytes, ...]]) -> list[tuple[bytes, bytes, Row]]:
-        fields = "hex(key) || ' ' || hex(slot) || ' ' || hex(value) || ' ' || clock || ' ' || due"
-        with self._explained():
-            texts = self._run(f"SELECT group_concat({fields}) FROM {source}", wanted)
-        unhex = bytes.fromhex
-        return [
-            (unhex(key), unhex(slot), (unhex(value), int(clock), int(due)))
-            for found in texts
-            if found and found[0]
-            for key, slot, value, clock, due in (row.split(" ") for row in found[0].split(","))
-        ]
+    def _query(self, query: str, *values: Any) -> list[Any]:
+        with self._database.use() as connection:
+            return connection.execute(query, values).fetchall()
 
-    def _run(self, template: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
-        results = []
-        for start in range(0, len(rows), _MAX_ROWS):
-            chunk = rows[start : start + _MAX_ROWS]
-            values = list(chain.from_iterable(chunk))
-            marks = "?" if len(chunk[0]) == 1 else f"({','.join('?' * len(chunk[0]))})"
-            results.append(self._db.execute(template.format(",".join([marks] * len(chunk))), values).fetchone())
-        return results
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            damaged = type(error) is sqlite3.DatabaseError or getattr(error, "sqlite_errorname", "") == "SQLITE_ERROR"
-            if damaged:
-                self.remove()
-                raise Corrupt(f"The local state in {self.path} is damaged ({error}).") from None
-            raise AsyncStreamsError(
-                f"The local state in {self.path} cannot be used: {error}. "
-                "Make sure that its disk is writable and has room, or set state_dir to another."
-            ) from None
+def _run(connection: apsw.Connection, statements: Iterable[Statement]) -> list[Any]:
+    """A statement of thousands of rows would keep megabytes for each task if it were cached."""
+    return [row for query, values in statements for row in connection.execute(query, values, can_cache=False)]
+
+
+def _unpack(data: bytes | None, layout: str | None, clocks: str, dues: str) -> list[tuple[bytes, bytes, Row]]:
+    fields = _cut(data, layout)
+    rows = zip(fields[2::3], msgspec.json.decode(clocks), msgspec.json.decode(dues), strict=True)
+    return list(zip(fields[0::3], fields[1::3], rows, strict=True))
+
+
+def _cut(data: bytes | None, layout: str | None) -> tuple[bytes, ...]:
+    """`struct.unpack` would cache each layout."""
+    return struct.Struct(layout or "").unpack(data or b"")

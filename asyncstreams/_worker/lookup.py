@@ -12,6 +12,7 @@ from asyncstreams._operators.process import Process
 from asyncstreams._operators.stateful import Stateful
 from asyncstreams._plan import Node, Stage
 from asyncstreams._state.keyed import StoreInfo
+from asyncstreams._state.sqlite import Corrupt
 from asyncstreams._worker.worker import Worker
 
 
@@ -67,11 +68,15 @@ async def _committed_rows(worker: Worker, stage: Stage, store: StoreInfo, key: b
     membership = worker.membership
     topic = stage.topics[0]
     home = Partition(topic, murmur2(key) % worker.context.topics.layout.counts[topic])
-    local = {driver.task: driver.state for driver in membership.drivers() if driver.task.stage == stage.name}
+    local = {driver.task: driver for driver in membership.drivers() if driver.task.stage == stage.name}
     # State follows the source partition, which another partitioner may have chosen. So every local task is asked.
     for task in sorted(local, key=lambda task: task.id != home):
-        if (state := local[task]) and not task.closed:
-            found = await state.offload(state.disk.load, [key])
+        if (state := local[task].state) and not task.closed:
+            try:
+                found = await state.offload(state.disk.load, [key])
+            except Corrupt as error:
+                local[task].end(error)
+                raise NotLocal(f"{error} It is being rebuilt.", membership.owner(task.id)) from None
             if rows := {slot: row for _, slot, row in found if slot.startswith(store.prefix)}:
                 return rows, task.event_time.clock.time if task.event_time else 0
     if not any(task.id == home and not task.closed for task in local):

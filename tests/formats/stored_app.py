@@ -184,7 +184,6 @@ class Day:
 def local_files(state_dir):
     """What each SQLite file holds, but for the changelog positions, which follow the pace of commits."""
     queries = (
-        "PRAGMA user_version",
         "SELECT sql FROM sqlite_master ORDER BY name",
         "SELECT * FROM rows ORDER BY key, slot",
         "SELECT topic FROM changelogs ORDER BY topic",

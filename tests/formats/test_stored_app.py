@@ -8,6 +8,7 @@ import pytest
 
 from asyncstreams import AsyncStreamsError
 from asyncstreams._formats import manifest, stamps
+from asyncstreams._state import database
 from tests.formats.samples import GOLDEN, load, raw, read_progress
 from tests.formats.stored_app import Day, local_files
 
@@ -84,7 +85,7 @@ async def test_a_fresh_worker_resumes_the_golden_app(tmp_path, state_dir, stored
             path.write_bytes(b"no database" * 1000)
         elif disk == "newer":
             with closing(sqlite3.connect(path)) as db:
-                db.execute("PRAGMA user_version = 2")
+                db.execute(f"PRAGMA user_version = {database.VERSION + 1}")
     caplog.set_level("INFO")
 
     resumed = await afternoon(state_dir, stored)

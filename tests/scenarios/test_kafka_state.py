@@ -1,12 +1,12 @@
 """State through crashes, odd changelogs and bad disks."""
 
 import shutil
-import sqlite3
 import zlib
 from collections import defaultdict
 from contextlib import closing
 from random import Random
 
+import apsw
 import pytest
 
 from asyncstreams import AsyncStreamsError, Topology
@@ -154,7 +154,7 @@ def test_a_file_that_another_program_holds_is_named(rig):
     rig.create()
     finish_exactly(rig, keys(20))
     rig.feed(keys(20))
-    with closing(sqlite3.connect(local_file(rig))) as other:
+    with closing(apsw.Connection(str(local_file(rig)))) as other:
         other.execute("BEGIN EXCLUSIVE")
         message = rig.start(tally(rig)).failure()
     assert str(local_file(rig)) in message and "locked" in message
