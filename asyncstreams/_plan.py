@@ -106,6 +106,11 @@ class Stage:
         return any(entry.park for _, entry in self.entries)
 
     @property
+    def stateful(self) -> bool:
+        """Whether its tasks have changelogs and a local file."""
+        return bool(self.stores) or self.parks
+
+    @property
     def joint(self) -> bool:
         """Whether one task reads the same partition of every input. Otherwise each partition is a task."""
         return bool(self.stores)

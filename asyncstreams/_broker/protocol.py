@@ -5,7 +5,7 @@ Time for which a quota holds writes back does not count. Calls that many tasks m
 Every method may be cancelled. No exception of a client library gets past this boundary.
 """
 
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from typing import Final, Literal, NamedTuple, Protocol, TypeAlias
 
 from asyncstreams._api.errors import BrokerError
@@ -130,6 +130,13 @@ class Consumer(Protocol):
     def subscribe(self, topics: Collection[str]) -> None:
         """Sets the topics and causes a rebalance on fresh partition counts, even if the topics are the same."""
 
+    def keep(self, partitions: Collection[Partition], on_dropped: Callable[[], None]) -> None:
+        """Has these of its partitions delivered through the next rebalance too, up to `Member.assigned`.
+
+        If it turns out before then that the group has gone on without this member, or may have, they fall silent
+        and `on_dropped` is called. Otherwise the leader of every generation between has had this member's offer.
+        """
+
     async def poll(self, limit: int) -> list[Fetched]:
         """Waits, without deadline, for news of partitions that are not paused. Raises only what is fatal.
 
@@ -140,7 +147,7 @@ class Consumer(Protocol):
         """
 
     def seek(self, partition: Partition, offset: int) -> None:
-        """Starts delivery at `offset`, ending any pause. Like the next two, it is ignored during a rebalance."""
+        """Starts delivery at `offset`, ending any pause. During a rebalance, this and the next two need a `keep`."""
 
     def pause(self, partition: Partition) -> None:
         """Stops delivery. This and `resume` are cheap, and lose nothing that was already fetched."""

@@ -26,6 +26,7 @@ _FOREIGN = {
     "application_id": "group",
     "consumer_group": "group",
     "group_instance_id": "instance_id",
+    "num_standby_replicas": "standby_replicas",
     "sasl_plain_username": "sasl_username",
 }
 _RUN_FLAGS = ("workers", "reload", "log_level", "log_format")
@@ -45,6 +46,14 @@ def positive(value: object, what: str) -> int:
         value = int(value.replace("_", ""))
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise UsageError(f"{what} must be a whole number above 0, not {value!r}")
+    return value
+
+
+def _count(value: object, what: str) -> int:
+    if isinstance(value, str) and value.strip().isdecimal():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        raise UsageError(f"{what} must be a whole number, 0 or more, not {value!r}")
     return value
 
 
@@ -161,6 +170,7 @@ class Settings:
     session_timeout: float = _setting(10.0, _duration(), "seconds of silence before the group drops a worker")
     shutdown_timeout: float = _setting(25.0, _duration(zero=True), "seconds that running calls get at shutdown")
     state_dir: str = _setting(".asyncstreams", _text, "the directory for local state")
+    standby_replicas: int = _setting(0, _count, "how many more workers keep each task's state up to date")
     compression: str | None = _setting(None, one_of("gzip", "snappy", "lz4", "zstd"), "gzip, snappy, lz4 or zstd")
     instance_id: str | None = _setting(None, topic_name, "a name unique to this worker, for static membership")
 

@@ -5,6 +5,7 @@ from typing import Final
 
 
 class Phase(Enum):
+    FOLLOWING = "keeping a copy of its state up to date, while another worker runs it"
     FENCING = "shutting out the last owner, and reading its progress"
     RESTORING = "bringing local state up to the changelogs' ends"
     RUNNING = "starting and finishing jobs"
@@ -14,6 +15,7 @@ class Phase(Enum):
 
 
 _NEXT: Final = {
+    Phase.FOLLOWING: (Phase.FENCING, Phase.CLOSED),
     Phase.FENCING: (Phase.RESTORING, Phase.CLOSED),
     Phase.RESTORING: (Phase.RUNNING, Phase.CLOSED),
     Phase.RUNNING: (Phase.SUSPENDED, Phase.DRAINING, Phase.CLOSED),
@@ -26,7 +28,7 @@ _NEXT: Final = {
 class Hold(Enum):
     """Why a task is suspended."""
 
-    REBALANCE = "the group is sharing out partitions"
+    REBALANCE = "it may move in the rebalance that is under way"
     DOUBT = "another worker may have run it during a rebalance"
     OUTBOX = "the broker has too many of its outputs still to take"
     STATE = "its unsaved state fills the cache"
@@ -34,8 +36,8 @@ class Hold(Enum):
 
 
 class Life:
-    def __init__(self) -> None:
-        self.phase = Phase.FENCING
+    def __init__(self, phase: Phase = Phase.FENCING) -> None:
+        self.phase = phase
 
     def move(self, phase: Phase) -> None:
         if phase is not self.phase and phase not in _NEXT[self.phase]:

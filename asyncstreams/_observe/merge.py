@@ -28,6 +28,7 @@ def merge(workers: Sequence[Status | None]) -> Status | None:
         rebalances=max(status.rebalances for status in up),
         steps=tuple(map(_step, steps.values())),
         partitions=tuple(sorted(partitions, key=lambda each: (each.topic, each.partition))),
+        standbys=tuple(each for status in up for each in status.standbys),
         history=_history(up),
         **_sums(up, _WORKER_SUMS),
     )

@@ -89,6 +89,8 @@ def _families(status: Status, reading: Reading) -> Iterator[Metric]:
             yield _family(name, about, labels, {key: getattr(each, attribute) for key, each in subjects.items()})
     ages = {key: each.oldest.age if each.oldest else 0 for key, each in partitions.items()}
     yield _family("oldest_unfinished_age_seconds", "How long the oldest record has been in hand.", by_partition, ages)
+    lags = {(group, each.topic, str(each.partition)): each.lag for each in status.standbys}
+    yield _family("standby_lag_records", "Changelog offsets that a standby copy has yet to read.", by_partition, lags)
     verdicts = {(group, kind): kind == status.verdict.kind for kind in get_args(Kind)}
     yield _family("verdict", "1 for what limits the worker.", ["group", "kind"], verdicts)
     latencies = HistogramMetricFamily("asyncstreams_step_duration_seconds", "How long calls took.", labels=by_step)

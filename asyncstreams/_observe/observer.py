@@ -128,6 +128,7 @@ class Observer:
             rebalances=membership.rebalances,
             steps=tuple(found.steps.values()),
             partitions=tuple(sorted(found.partitions, key=lambda each: (each.topic, each.partition))),
+            standbys=survey.standbys(membership.followers),
             history=tuple(self._history),
         )
         self.latest = (status, now)

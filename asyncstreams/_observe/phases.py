@@ -3,6 +3,7 @@
 from asyncstreams._broker.protocol import Holdup, Partition
 from asyncstreams._observe.status import Verdict
 from asyncstreams._observe.text import counted, duration, printable
+from asyncstreams._worker.followers import Followers
 from asyncstreams._worker.membership import Membership
 from asyncstreams._worker.worker import Worker
 
@@ -20,6 +21,8 @@ def is_ready(worker: Worker) -> bool:
     membership = worker.membership
     if membership.assignment is None or worker.context.shutdown.begun.is_set():
         return False
+    if membership.followers.awaited and not membership.lifecycles:
+        return False
     return worker.tables.loaded and all(lifecycle.task for lifecycle in list(membership.lifecycles.values()))
 
 
@@ -33,6 +36,8 @@ def phase(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
         return outage
     if shutdown.begun.is_set():
         return Verdict("stopping", "The worker is stopping: it finishes its running calls and commits.")
+    if membership.leaving:
+        return Verdict("stopping", "The worker is stopping: it works on until others have caught up with its state.")
     if not worker.started.is_set():
         doing = "opening its resources" if hasattr(worker.context.topics, "layout") else "connecting to the broker"
         return Verdict("starting", f"The worker is starting: it is {doing}.")
@@ -74,11 +79,21 @@ def _silence(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | No
     return None
 
 
+def _catching_up(followers: Followers) -> Verdict | None:
+    if not followers.awaited:
+        return None
+    lag = sum(followers.by_task[task].lag or 0 for task in followers.awaited)
+    summary = (
+        f"The state of {counted(len(followers.awaited), 'partition')} is being copied, with {lag:,} offsets to go."
+    )
+    return Verdict("restore", summary, "Wait. Other workers run them until this one has caught up.")
+
+
 def _restore(worker: Worker, membership: Membership) -> Verdict | None:
     if not worker.tables.loaded:
         return Verdict("restore", "Global tables are loading.", "Wait. Compacted topics load faster.")
     if not (waiting := [lifecycle for lifecycle in membership.lifecycles.values() if not lifecycle.task]):
-        return None
+        return None if membership.lifecycles else _catching_up(membership.followers)
     if not (restores := [lifecycle.restoring for lifecycle in waiting if lifecycle.restoring]):
         return Verdict("starting", f"The worker is taking over {counted(len(waiting), 'partition')}.")
     done, total = sum(each.done for each in restores), sum(each.total for each in restores)

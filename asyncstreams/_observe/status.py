@@ -78,6 +78,17 @@ class PartitionStatus:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class StandbyStatus:
+    """A copy of the state of a partition that another worker runs."""
+
+    topic: str
+    partition: int
+    lag: int | None  # Changelog offsets that it has yet to read. None until the broker has told.
+    caught_up: bool
+    incoming: bool  # Whether the partition moves to this worker once the copy has caught up.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class StepStatus:
     name: str
     kind: str
@@ -119,4 +130,5 @@ class Status:
     rebalances: int
     steps: tuple[StepStatus, ...]
     partitions: tuple[PartitionStatus, ...]
+    standbys: tuple[StandbyStatus, ...] = ()
     history: tuple[tuple[int, float, int, int], ...]  # (epoch seconds, rate, backlog, lag), for five minutes.

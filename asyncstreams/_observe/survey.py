@@ -10,10 +10,11 @@ from asyncstreams._core.inputs import InputQueue
 from asyncstreams._observe.meter import Counts, Reading, operators_of
 from asyncstreams._observe.offsets import Offsets
 from asyncstreams._observe.snapshot import JobSnapshot
-from asyncstreams._observe.status import PartitionStatus, StepStatus
+from asyncstreams._observe.status import PartitionStatus, StandbyStatus, StepStatus
 from asyncstreams._plan import Node, Stage
 from asyncstreams._task.driver import TaskDriver
 from asyncstreams._task.lifecycle import TaskLifecycle
+from asyncstreams._worker.followers import Followers
 from asyncstreams._worker.worker import Worker
 
 _CELLS = 96
@@ -57,6 +58,16 @@ def _following(stage: Stage, node: Node) -> tuple[str, ...]:
         return tuple(each.name for each, entry in reader.entries if node.topic in entry.topics)
     joins = (other for other in stage.nodes if other.beside is node and other.beside.beside is not other)
     return tuple(dict.fromkeys(each.name for each in (*node.children, *joins)))
+
+
+def standbys(followers: Followers) -> tuple[StandbyStatus, ...]:
+    awaited = set(followers.awaited)
+    return tuple(
+        StandbyStatus(
+            topic=task.topic, partition=task.number, lag=each.lag, caught_up=each.warm, incoming=task in awaited
+        )
+        for task, each in sorted(followers.by_task.items())
+    )
 
 
 def partitions(

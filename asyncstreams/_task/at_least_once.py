@@ -94,6 +94,12 @@ class AtLeastOnceCommitter:
             for task in cuts:
                 task.touch()
 
+    def send_now(self) -> asyncio.Future[None]:
+        """The future is done when the outputs so far have been acknowledged."""
+        self._flushes.append(flushed := asyncio.get_running_loop().create_future())
+        self._to_send.set()
+        return flushed
+
     def resume(self) -> None:
         self._committing = self._committing or self._chores.start(self._keep_committing())
 
@@ -174,9 +180,7 @@ class AtLeastOnceCommitter:
                 self.timer.end()
 
     async def _flush(self) -> None:
-        self._flushes.append(flushed := asyncio.get_running_loop().create_future())
-        self._to_send.set()
-        await flushed
+        await self.send_now()
 
     async def _keep_sending(self, outbox: Outbox) -> None:
         try:

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import anyio
 
@@ -38,6 +37,8 @@ from asyncstreams._task.committer import Committer, MetadataLimit, Stale
 from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.driver import Takeover, TaskDriver
 from asyncstreams._task.failures import FailurePolicy
+from asyncstreams._task.files import TaskFiles
+from asyncstreams._task.follower import Follower
 from asyncstreams._task.program import Program
 from asyncstreams._task.recovery import after_loss, recover, report_lost_offsets
 from asyncstreams._task.restore import Restore, Restoring
@@ -61,19 +62,26 @@ class Member:
     failures: FailurePolicy
     stable: asyncio.Event
     unstarted: dict[Partition, int]  # `offset_reset` applies to these. Later ones are read from their start.
-    directory: Path
+    files: TaskFiles
     restores: asyncio.Semaphore
     tables_loaded: Callable[[], Awaitable[None]]
 
 
 class TaskLifecycle:
     def __init__(
-        self, context: WorkerContext, capacity: Capacity, member: Member, program: Program, feeds: dict[Partition, Feed]
+        self,
+        context: WorkerContext,
+        capacity: Capacity,
+        member: Member,
+        program: Program,
+        feeds: dict[Partition, Feed],
+        follower: Follower | None,
     ) -> None:
         self.id = next(iter(feeds))
         self.feeds = feeds
         self.stage = program.stage
-        self.life = Life()
+        self.life = follower.life if follower else Life()
+        self.warm = follower is not None and follower.warm  # Whether it has the state, or will in a moment.
         self.committer: Committer = member.at_least_once
         self.restoring: Restoring | None = None
         self.takeovers = 0
@@ -93,9 +101,9 @@ class TaskLifecycle:
     def task(self) -> Task | None:
         return driver.task if (driver := self.driver) else None
 
-    async def run(self, files: asyncio.Lock) -> None:
+    async def run(self) -> None:
         with self._scope:
-            async with files:  # An earlier lifecycle of the task has them open until it has ended.
+            async with self._member.files.lock(self.id):
                 await self._keep_taking_over()
 
     def end(self, reason: BaseException) -> None:
@@ -152,7 +160,9 @@ class TaskLifecycle:
 
     async def _take_over(self, stack: AsyncExitStack) -> tuple[Takeover, dict[Partition, Committed]]:
         await _close(stack)  # Whatever an attempt that the broker cut short has left.
-        self.life = Life()
+        if self.life.phase is not Phase.FOLLOWING:
+            self.life = Life()
+        self.life.move(Phase.FENCING)
         await self._member.tables_loaded()
         context, member = self._context, self._member
         if self.stage.transactional:
@@ -197,6 +207,7 @@ class TaskLifecycle:
 
     def _begin(self, driver: TaskDriver, stored: dict[Partition, Committed]) -> None:
         self.takeovers += 1
+        self.warm = True
         self._found = dict(stored)
         self.committer.attach(driver, stored)
         self._start_fetching(driver.task)
@@ -230,8 +241,7 @@ class TaskLifecycle:
     async def _restore(self, stack: AsyncExitStack) -> LocalState | None:
         if not (stores := self._program.stores_of(self.id)):
             return None
-        path = self._member.directory / f"{self.id.topic[:200]}-{self.id.number}.sqlite"
-        restore = Restore(self._context, self.id, stores, path)
+        restore = Restore(self._context, self.id, stores, self._member.files.path(self.id))
         stack.push_async_callback(self._context.offload, restore.disk.close)
         self.restoring = restore.progress
         try:

@@ -47,23 +47,29 @@ class Restore:
         context = self._context
         offload = context.offload
         partitions = list(self._stores)
-        starts, ends = await asyncio.gather(
-            context.broker.start_offsets(partitions), context.broker.end_offsets(partitions, committed=False)
-        )
+        saved, ends = await self.open()
         began = context.environment.wall()
-        saved = await self._open(starts, ends)
-        positions = {each: saved[each.topic].position if each.topic in saved else starts[each] for each in partitions}
-        self.progress.total = sum(ends[each] - positions[each] for each in partitions)
+        self.progress.total = sum(ends[each] - saved[each].position for each in partitions)
         async with turns if self.progress.total > _SHORT else nullcontext():
             for partition in partitions:
-                since = saved[partition.topic].at if partition.topic in saved else began
-                await self._catch_up(partition, positions[partition], ends[partition], since)
+                await self._catch_up(partition, saved[partition].position, ends[partition], saved[partition].at)
         await offload(self.disk.write, {}, {each.topic: checkpoint(context, each.topic, ends[each]) for each in ends})
         if self.progress.total > len(partitions):
             seconds = (context.environment.wall() - began) / 1000
             log.info("Restored %s from %s changelog offsets in %.1f s", self._task, f"{self.progress.total:,}", seconds)
         cache = StateCache(self._stores.values(), empty=await offload(self.disk.is_empty))
         return LocalState(cache, self.disk, offload, await offload(self.disk.count, PARKED_RECORD))
+
+    async def open(self) -> tuple[dict[Partition, Checkpoint], dict[Partition, int]]:
+        """Opens the file, emptied if it cannot be trusted. Returns where to read each changelog from, and its end."""
+        context = self._context
+        partitions = list(self._stores)
+        starts, ends = await asyncio.gather(
+            context.broker.start_offsets(partitions), context.broker.end_offsets(partitions, committed=False)
+        )
+        fresh = {each: checkpoint(context, each.topic, starts[each]) for each in partitions}
+        saved = await self._open(starts, ends)
+        return {each: saved.get(each.topic, fresh[each]) for each in partitions}, ends
 
     async def _open(self, starts: dict[Partition, int], ends: dict[Partition, int]) -> dict[str, Checkpoint]:
         offload = self._context.offload
@@ -87,7 +93,7 @@ class Restore:
             return f"It belongs to an earlier {topic}, or to another grace."
         if not starts[partition] <= saved.position <= ends[partition]:
             return f"Its position is outside {topic}."
-        kept_for = int(topics.configs[topic].get("delete.retention.ms", 86_400_000))
+        kept_for = tombstones_kept(self._context, topic)
         if self._context.environment.wall() - saved.at > kept_for and ends[partition] > saved.position + 1:
             return f"It is older than the delete.retention.ms of {topic}, and may have missed deletions."
         return None
@@ -137,6 +143,11 @@ def read_changes(store: StoreInfo, fetched: Fetched, changes: Changes) -> int:
         changes[key, store.slot(sub) if sub else store.prefix] = rows.shifted(row, store.shift) if store.shift else row
         size += len(value or b"")
     return size
+
+
+def tombstones_kept(context: WorkerContext, topic: str) -> int:
+    """For how many milliseconds a changelog remembers that a key was deleted."""
+    return int(context.topics.configs[topic].get("delete.retention.ms", 86_400_000))
 
 
 def checkpoint(context: WorkerContext, topic: str, position: int) -> Checkpoint:

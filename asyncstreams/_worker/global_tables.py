@@ -15,6 +15,7 @@ from asyncstreams._task.context import WorkerContext
 class GlobalTables:
     def __init__(self, context: WorkerContext) -> None:
         self.stores: dict[Node, GlobalStore] = {}
+        self.paths: list[Path] = []
         self._context = context
         self._loaded: dict[Partition, asyncio.Event] = {}
 
@@ -30,6 +31,7 @@ class GlobalTables:
         offload = self._context.offload
         for node in nodes:
             disk = SqliteStore(directory / f"global-{node.name}.sqlite")
+            self.paths.append(disk.path)
             budget = self._context.settings.cache_bytes // (2 * len(nodes))
             topic, key_type = (node.input.topics[0], node.input.key) if node.input else ("", bytes)
             self.stores[node] = GlobalStore(topic, disk, offload, budget, key_type)

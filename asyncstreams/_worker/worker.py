@@ -27,9 +27,11 @@ from asyncstreams._task.background import Background, background
 from asyncstreams._task.context import Capacity, Shutdown, WorkerContext
 from asyncstreams._task.destinations import Destinations
 from asyncstreams._task.failures import FailurePolicy
+from asyncstreams._task.files import TaskFiles
 from asyncstreams._task.outage import Outage
 from asyncstreams._task.pace import Pace
 from asyncstreams._task.program import Program
+from asyncstreams._task.restore import tombstones_kept
 from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.chosen import ChosenTopics
 from asyncstreams._topics.internal import InternalTopics
@@ -42,6 +44,7 @@ log = logging.getLogger("asyncstreams")
 
 _DRAIN_AFTER_FAILURE = 2
 _LAST_COMMIT = (3, 10)  # The least and the most seconds that it gets.
+_UNUSED_FILES_KEPT = 600
 _END_OF_TIME = (MAX_TIME + 1) >> 1
 
 
@@ -63,13 +66,23 @@ class Worker:
         self.tracer: Tracer | None = None
         self.started = asyncio.Event()
         self.patient = True  # Whether running calls get time to finish at the end.
+        self._stop_by: float | None = None  # When `shutdown_timeout` ends, once it has been asked to stop.
         self._pools = ExitStack()
         self._refreshing = asyncio.Lock()
         self._trimmed: dict[Partition, int] = {}
 
     def stop(self) -> None:
         """Asks `run` to drain, commit and return. Cancelling `run` instead stops at once and commits nothing more."""
-        self.context.shutdown.begin()
+        settings = self.context.settings
+        shutdown = self.context.shutdown
+        if self._stop_by is not None or shutdown.begun.is_set():
+            return
+        self._stop_by = self.loop.time() + settings.shutdown_timeout
+        # A static member's tasks wait for it to come back.
+        if self.patient and settings.shutdown_timeout and not settings.instance_id and self.membership.has_successor:
+            self._chores.start(self._hand_over())
+        else:
+            shutdown.begin()
 
     async def run(self) -> None:
         shutdown = self.context.shutdown
@@ -164,7 +177,7 @@ class Worker:
 
     def _claim_directory(self, stack: AsyncExitStack) -> Path:
         root = Path(self.context.settings.state_dir, self.context.settings.group)
-        if not (self.plan.global_tables or any(stage.stores or stage.parks for stage in self.plan.stages)):
+        if not (self.plan.global_tables or any(stage.stateful for stage in self.plan.stages)):
             return root
         directory = StateDirectory(root)
         stack.callback(directory.release)
@@ -179,12 +192,35 @@ class Worker:
         if context.settings.until_caught_up:
             self._chores.start(self._stop_when_caught_up(await caught_up.end_offsets(context, repartitions=False)))
         failures = FailurePolicy(context, self.tracer)
+        files = TaskFiles(directory, context.offload)
         await context.outage.outlast(
-            lambda: self.membership.join(self._chores, failures, directory, self.tables.until_loaded)
+            lambda: self.membership.join(self._chores, failures, files, self.tables.until_loaded)
         )
         stack.push_async_callback(self.membership.member.consumer.close)
         self._chores.start(self._confirm_deploy())
         self._chores.start(self._keep_house())
+        if any(stage.stateful for stage in self.plan.stages):
+            self._chores.start(self._keep_sweeping(files))
+
+    async def _hand_over(self) -> None:
+        """Leaves the other half of `shutdown_timeout` to the calls that are running by then."""
+        patience = self.context.settings.shutdown_timeout / 2
+        log.info("Stopping: working on for up to %.0f s, while other workers catch up with the state", patience)
+        with anyio.move_on_after(patience) as waiting:
+            await self.membership.await_successors()
+        if waiting.cancelled_caught:
+            log.warning("Stopping before others have caught up. Raise shutdown_timeout, or set standby_replicas.")
+        self.context.shutdown.begin()
+
+    async def _keep_sweeping(self, files: TaskFiles) -> None:
+        """A file that is older than its changelog's tombstones could not be trusted anyway."""
+        context = self.context
+        changelogs = [store.topic for program in self.programs.values() for store in program.stores.values()]
+        kept_for = min([_UNUSED_FILES_KEPT, *(tombstones_kept(context, topic) / 1000 for topic in changelogs)])
+        while True:
+            await context.environment.rest(max(1, kept_for / 10))
+            await self.membership.stable.wait()
+            await files.sweep(kept_for, self.tables.paths)
 
     async def _confirm_deploy(self) -> None:
         while await self.membership.took_charge.wait():
@@ -194,7 +230,7 @@ class Worker:
     async def _stop_when_caught_up(self, ends: dict[Partition, int]) -> None:
         await caught_up.catch_up(self.context, ends)
         log.info("Caught up")
-        self.stop()
+        self.context.shutdown.begin()
 
     async def _keep_house(self) -> None:
         doubted = False
@@ -227,8 +263,8 @@ class Worker:
             self._trimmed |= offsets
 
     async def _wind_down(self) -> None:
-        patience = self.context.settings.shutdown_timeout
-        deadline = self.loop.time() + patience
+        deadline = self._stop_by or self.loop.time() + self.context.settings.shutdown_timeout
+        patience = max(0, deadline - self.loop.time())
         for task in self.membership.tasks():
             task.drain()
         if self.patient:
@@ -251,7 +287,7 @@ class Worker:
         membership = self.membership
         while membership.tasks():
             await membership.stable.wait()
-            await membership.commit()
+            await membership.commit(membership.lifecycles.values())
             if membership.member.at_least_once.broken or not any(task.dirty for task in membership.tasks()):
                 break
             await asyncio.sleep(0.05)  # A rebalance has turned the commit down.

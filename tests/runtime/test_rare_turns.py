@@ -30,7 +30,8 @@ async def test_a_task_that_starts_while_the_stuck_producer_closes_loses_no_outpu
     worker.network.once("send", hang)
     fleet.send("a", "b")
     await until(worker.network.is_spent)
-    fleet.cluster.rebalance("app")
+    group = fleet.cluster.group("app")
+    group.remove(*group.members.values())
     await until(lambda: fleet.offset() == 2)
     fleet.history().check(NoLoss())
 

@@ -70,6 +70,7 @@ class Scenario:
         self.flakiness = pick((0, 0.03, 0.2))
         self.faults = [fault for fault in (*WORKER_FAULTS, *REQUEST_FAULTS, *DISK_FAULTS) if random.random() < 0.5]
         self.faults += [fault for fault in CLUSTER_FAULTS if random.random() < 0.25]
+        self.settings["standby_replicas"] = pick((0, 1, 1, 2))
 
     def __str__(self):
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}

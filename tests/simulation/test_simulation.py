@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Committed
 from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import names, progress
@@ -84,6 +85,10 @@ def _empty_page(self, entries, following, end_page=TimerIndex.end_page):
     end_page(self, [], None)
 
 
+def _tail_uncommitted(self, partition, start, end, *, committed=True, read=MemoryBroker.read):
+    return read(self, partition, start, end, committed=committed and end is not None)
+
+
 def _plain(scenario):
     return scenario.stateless and scenario.settings["guarantee"] == "at_least_once"
 
@@ -112,6 +117,10 @@ BUGS = {
     "fencing nobody": (names, "transactional_id", lambda *_: f"id{next(_serial)}", lambda s: "freeze" in s.faults),
     "writing the disk before the commit": (TaskDriver, "seal", _seal_to_disk, _summing),
     "trusting the disk without catching up": (Restore, "_catch_up", _do_nothing, _summing),
+    "a standby that reads what is not committed": (
+        *(MemoryBroker, "read", _tail_uncommitted),
+        lambda s: _summing(s) and s.workers > 1 and s.settings["standby_replicas"],
+    ),
     "evicting unsaved state": (StateCache, "evict", _evict_unsaved, lambda s: _summing(s) and s.keys > 8),
     "keeping the writes of a failed record": (KeyState, "roll_back", lambda *_: None, _summing),
     "forgetting the timers on disk": (TimerIndex, "end_page", _empty_page, lambda s: _has(s, "Windows", "Timers")),

@@ -161,12 +161,40 @@ def lifecycles(process):
     return list(process.worker.membership.lifecycles.values())
 
 
+def followers(process):
+    return list(process.worker.membership.followers.by_task.values())
+
+
+def _is_moving(process):
+    membership = process.worker.membership
+    copying = any(follower.lag != 0 for follower in followers(process))
+    return membership.leaving or membership.moves.awaited or membership.moves.again or copying
+
+
+def check_standbys(world):
+    """At rest each stateful task has as many copies as it should, and each holds exactly what the owner's file does."""
+    processes = world.processes()
+    wanted = min(world.settings.standby_replicas, len(processes) - 1)
+    for owner, lifecycle in ((process, each) for process in processes for each in lifecycles(process)):
+        copies = [each for process in processes for each in followers(process) if each.id == lifecycle.id]
+        if len(copies) != wanted * lifecycle.stage.stateful:
+            raise Broken(f"{lifecycle.id} of {owner.name} has {len(copies)} standbys, and {wanted} were asked for")
+        for copy in copies:
+            if _rows(copy.disk) != _rows(lifecycle.driver.state.disk):
+                raise Broken(f"a standby of {lifecycle.id} differs from the state of {owner.name}")
+
+
+def _rows(disk):
+    return disk._query("SELECT * FROM rows")
+
+
 def all_in_place(processes, workers):
-    """Whether every worker is up, in the group, and running its tasks."""
+    """Whether every worker is up, in the group, and running its tasks, and no task is on its way to another."""
     return len(processes) == workers and all(
         process.worker.started.is_set()
         and process.worker.membership.stable.is_set()
         and not (process.worker.context.shutdown.begun.is_set() or process.dead or process.broker._link.frozen)
+        and not _is_moving(process)
         and not any(job.dropped for job in process.worker.capacity.runners.calling())
         and all(
             lifecycle.task and not (lifecycle.task.timers and lifecycle.task.timers.firing)

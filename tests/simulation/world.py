@@ -136,6 +136,7 @@ class World:
         try:
             await self._until_drained(feeding)
             verdict.check_at_rest(self.processes())
+            verdict.check_standbys(self)
             self.final_states = await verdict.read_states(self)
         finally:
             await self._close([feeding, *machines])
@@ -194,6 +195,8 @@ class World:
         """Tombstones go only when they are old enough, and not under a restore, which Kafka does not promise either."""
         lifecycles = [lifecycle for process in self.processes() for lifecycle in verdict.lifecycles(process)]
         restoring = any(lifecycle.restoring for lifecycle in lifecycles)
+        for follower in (follower for process in self.processes() for follower in verdict.followers(process)):
+            restoring |= not (follower.tails and all(tail.caught_up for tail in follower.tails.values()))
         for partition, written in self.ledger.written_at.items():
             if self.cluster.topic_config(partition.topic)["cleanup.policy"] == "compact":
                 self.cluster.compact(partition, tombstones=restoring or self.loop.time() <= written + _TOMBSTONES_KEPT)

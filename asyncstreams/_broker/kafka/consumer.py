@@ -40,6 +40,8 @@ class KafkaConsumer:
         self._subscribed = asyncio.Event()
         self._outdated = False  # Whether `subscribe` was called after the latest join was sent.
         self._owned: frozenset[Partition] | None = None  # None during a rebalance.
+        self._kept: frozenset[Partition] = frozenset()  # These are delivered during a rebalance too.
+        self._on_dropped: Callable[[], None] | None = None
         self._revocation: asyncio.Task[None] | None = None
         self._member_id = ""
         self._generation = self._skipped = 0
@@ -56,13 +58,17 @@ class KafkaConsumer:
         self._subscribed.set()
         self._membership.rejoin()
 
+    def keep(self, partitions: Collection[Partition], on_dropped: Callable[[], None]) -> None:
+        self._kept = frozenset(partitions)
+        self._on_dropped = on_dropped
+
     async def poll(self, limit: int) -> list[Fetched]:
         await asyncio.sleep(0)  # However much is buffered, fetches and heartbeats get their turn.
         while True:
             if self._fatal:
                 raise self._fatal
             self._wake.clear()
-            if self._owned is None or self._broken.is_set():
+            if (self._owned is None and not self._kept) or self._broken.is_set():
                 await self._wake.wait()
                 continue
             prefetcher = self._membership.fetching.prefetcher
@@ -115,6 +121,8 @@ class KafkaConsumer:
             self.closed = True
             self._stop(Unavailable(f"Cannot read as group {self._group}: the client was closed."))
             self._owned = None
+            self._kept = frozenset()
+            self._on_dropped = None
             await asyncio.shield(spawn(self._shut_down()))
 
     # What the membership reports.
@@ -130,11 +138,22 @@ class KafkaConsumer:
         membership = self._membership
         if self._owned is not None:
             self._owned = None
-            membership.fetching.prefetcher.forget()
+            membership.fetching.prefetcher.forget(self._kept)
             self._revocation = asyncio.create_task(self._revoke(), context=self._context.copy())
         if self._revocation is not None:
             await asyncio.wait([self._revocation])
         membership.give_up()
+
+    def dropped(self) -> None:
+        if on_dropped := self._on_dropped:
+            self._on_dropped = None
+            self.reassigning()
+            self._context.copy().run(on_dropped)
+
+    def reassigning(self) -> None:
+        if self._kept and self._owned is None:
+            self._membership.fetching.prefetcher.forget()
+        self._kept = frozenset()
 
     def joined(self, share: Share, member_id: str, generation: int) -> None:
         if self._broken.is_set() or self._fatal:
@@ -144,6 +163,7 @@ class KafkaConsumer:
             self._skipped += 1
         self._member_id, self._generation = member_id, generation
         self._owned = frozenset(share.partitions)
+        self._on_dropped = None
         self._ask(self._member.assigned, share, generation + self._skipped)
         if self._outdated:
             self._membership.rejoin()
@@ -178,7 +198,7 @@ class KafkaConsumer:
             self._stop(error)
 
     def _holds(self, partition: Partition) -> bool:
-        return self._owned is not None and partition in self._owned
+        return partition in (self._kept if self._owned is None else self._owned)
 
     async def _commit(self, offsets: Mapping[Partition, Committed]) -> None:
         made = self._membership.fetching.made
@@ -196,6 +216,7 @@ class KafkaConsumer:
         try:
             while True:
                 await self._serve(self._membership)
+                self.dropped()
                 await self.revoking()
                 await self._membership.leave()
                 await self._backoff.wait()

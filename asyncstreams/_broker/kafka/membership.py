@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from aiokafka import ConsumerRebalanceListener, errors
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, ConsumerProtocolMemberMetadata
 from aiokafka.protocol.api import Request, RequestStruct
-from aiokafka.protocol.group import HeartbeatRequest, HeartbeatResponse_v1
+from aiokafka.protocol.group import HeartbeatRequest, HeartbeatResponse_v1, JoinGroupRequest
 from aiokafka.protocol.types import Int32, Schema, String
 
 from asyncstreams._broker.kafka import codes
@@ -37,6 +37,8 @@ class Events(Protocol):
     def joining(self) -> tuple[frozenset[str], bytes]: ...
     def leading(self, members: dict[str, bytes], counts: dict[str, int]) -> dict[str, Share]: ...
     async def revoking(self) -> None: ...
+    def dropped(self) -> None: ...
+    def reassigning(self) -> None: ...
     def joined(self, share: Share, member_id: str, generation: int) -> None: ...
     def troubled(self, error: BaseException) -> None: ...
 
@@ -51,6 +53,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._events = events
         self._coordinator: Any = None
         self._joins = 0
+        self._generation = 0  # Of the last join that was answered.
         self._topics: frozenset[str] = frozenset()
         self._share: Share | None = None
         self._identity: tuple[str, int] | None = None  # The member id and generation that may commit.
@@ -65,10 +68,16 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         inner._subscription.abort_waiters = self._events.troubled
         push_error, send = coordinator._push_error_to_user, coordinator._send_req
         complete_join = coordinator._on_join_complete
+        reset_generation = coordinator.reset_generation
 
         def receive_share(generation: int, member_id: str, protocol: str, data: bytes) -> Any:
+            self._events.reassigning()
             self._decode(data)
             return complete_join(generation, member_id, protocol, data)
+
+        def start_over() -> None:
+            reset_generation()
+            self._events.dropped()
 
         def report(error: Exception) -> Any:
             self._events.troubled(error)  # aiokafka passes on a copy, which has lost its cause.
@@ -81,9 +90,12 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             code = getattr(answer, "error_code", 0)
             if code not in errors.kafka_errors:  # aiokafka would call it UnknownError.
                 self._events.troubled(codes.error(code, coordinator.group_id))
+            if isinstance(request, JoinGroupRequest) and not code:
+                self._note_join(answer.generation_id)
             return answer
 
         coordinator._on_join_complete = receive_share
+        coordinator.reset_generation = start_over
         coordinator._push_error_to_user = report
         coordinator._send_req = send_and_check
         self.fetching.link.follow_metadata()
@@ -131,6 +143,12 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self.fetching.link.client.set_topics(self._topics)
         return ConsumerProtocolMemberMetadata(0, sorted(self._topics), _PREFIX.pack(self._joins) + description)
 
+    def _note_join(self, generation: int) -> None:
+        """The group may go on without a static member that is late, and yet not drop it."""
+        if generation != self._generation + 1:
+            self._events.dropped()
+        self._generation = generation
+
     async def _lead(self, response: Any) -> dict[str, Any]:
         members = {member[0]: ConsumerProtocolMemberMetadata.decode(member[-1]) for member in response.members}
         counts = await self._partition_counts({topic for each in members.values() for topic in each.subscription})
@@ -168,6 +186,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def on_partitions_assigned(self, assigned: object) -> None:
         if self._share is None:
+            self._events.dropped()
             self.rejoin()
         else:
             self._identity = (self._coordinator.member_id, self._coordinator.generation)

@@ -60,12 +60,11 @@ class Prefetcher:
         if (feed := self._feeds.get(partition)) and not feed.held:
             self._fetcher.replan.set()
 
-    def forget(self) -> None:
-        """Makes every partition silent until its next seek."""
-        for feed in self._feeds.values():
-            self._fetcher.remove(feed)
-        self._feeds.clear()
-        self._news.clear()
+    def forget(self, kept: Collection[Partition] = ()) -> None:
+        """Makes every other partition silent until its next seek."""
+        for partition in [partition for partition in self._feeds if partition not in kept]:
+            self._fetcher.remove(self._feeds.pop(partition))
+            self._news.pop(partition, None)
 
     async def take(self, limit: int) -> list[Fetched]:
         """Up to `limit` records of each partition. It suspends only if a user's `getmany` does."""

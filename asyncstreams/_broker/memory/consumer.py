@@ -1,7 +1,7 @@
 """A member of the group, and the delivery of its partitions."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from asyncstreams._broker.memory.cluster import MemoryCluster
 from asyncstreams._broker.memory.cursor import Cursor, Sighting
@@ -23,11 +23,14 @@ class MemoryConsumer:
         self._paused_since: dict[Partition, float] = {}
         self._unanswered_since: float | None = None
         self._news = asyncio.Event()
-        self._membership = Membership(cluster, settings, link, member, self._silence_all)
+        self._membership = Membership(cluster, settings, link, member, self._silence)
         self._stop_listening = cluster.on_change(self._log_changed)
 
     def subscribe(self, topics: Collection[str]) -> None:
         self._membership.subscribe(topics)
+
+    def keep(self, partitions: Collection[Partition], on_dropped: Callable[[], None]) -> None:
+        self._membership.keep(partitions, on_dropped)
 
     async def poll(self, limit: int) -> list[Fetched]:
         while True:
@@ -111,7 +114,7 @@ class MemoryConsumer:
         if partition in self._cursors and partition not in self._paused_since:
             self._news.set()
 
-    def _silence_all(self) -> None:
-        self._cursors.clear()
-        self._paused_since.clear()
+    def _silence(self, kept: Collection[Partition]) -> None:
+        self._cursors = {partition: cursor for partition, cursor in self._cursors.items() if partition in kept}
+        self._paused_since = {partition: since for partition, since in self._paused_since.items() if partition in kept}
         self._news.set()

@@ -79,10 +79,10 @@ class Group:
         self._deadline: asyncio.TimerHandle | None = None
 
     def stands(self, ticket: Ticket) -> bool:
-        return self._state is _State.STABLE and self._knows(ticket)
+        return self._state is _State.STABLE and self.knows(ticket)
 
     def commit(self, ticket: Ticket, offsets: Mapping[Partition, Committed]) -> None:
-        if self._state is _State.SYNCING or not self._knows(ticket):
+        if self._state is _State.SYNCING or not self.knows(ticket):
             raise Fenced(f"group {self.name} has moved on from generation {ticket.generation}")
         self.offsets.commit(offsets)
 
@@ -99,7 +99,7 @@ class Group:
         return answer
 
     def sync(self, ticket: Ticket, shares: Mapping[str, Share] | None) -> asyncio.Future[Share | None]:
-        if self._state is _State.JOINING or not self._knows(ticket):
+        if self._state is _State.JOINING or not self.knows(ticket):
             too_late = asyncio.get_running_loop().create_future()
             too_late.set_result(None)
             return too_late
@@ -141,7 +141,7 @@ class Group:
         elif session.member in self.members and not session.expiry:
             session.expiry = asyncio.get_running_loop().call_later(session.timeout, self.remove, session)
 
-    def _knows(self, ticket: Ticket) -> bool:
+    def knows(self, ticket: Ticket) -> bool:
         return ticket.generation == self._generation and ticket.member in self.members
 
     def _end_round_if_all_joined(self) -> None:

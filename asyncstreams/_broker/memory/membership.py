@@ -20,20 +20,28 @@ LEAVE_TIMEOUT = 1.0
 
 class Membership:
     def __init__(
-        self, cluster: MemoryCluster, settings: Settings, link: Link, member: Member, on_change: Callable[[], None]
+        self,
+        cluster: MemoryCluster,
+        settings: Settings,
+        link: Link,
+        member: Member,
+        silence: Callable[[Collection[Partition]], None],
     ) -> None:
+        """`silence` ends the delivery of all partitions but those that it is given."""
         self.failure: Exception | None = None
         self._cluster = cluster
         self._group = cluster.group(settings.group)
         self._link = link
         self._member = member
-        self._on_change = on_change
+        self._silence = silence
         self._nudged = asyncio.Event()
         self._session = Session(settings.session_timeout, self._nudged.set)
         self._topics: list[str] = []
         self._ticket = Ticket("", -1)
         self._partitions: frozenset[Partition] = frozenset()  # Of the ticket's generation.
         self._assigned = False  # False during a rebalance.
+        self._kept: frozenset[Partition] = frozenset()
+        self._on_dropped: Callable[[], None] | None = None
         self._must_rejoin = False
         self._stopped = False
         self._task: asyncio.Task[None] | None = None
@@ -45,8 +53,12 @@ class Membership:
         if self._task is None and not self._stopped:
             self._task = asyncio.create_task(self._run(), name=f"membership of {self._group.name}")
 
+    def keep(self, partitions: Collection[Partition], on_dropped: Callable[[], None]) -> None:
+        self._kept = frozenset(partitions)
+        self._on_dropped = on_dropped
+
     def holds(self, partition: Partition) -> bool:
-        return self._assigned and partition in self._partitions
+        return partition in (self._partitions if self._assigned else self._kept)
 
     async def commit(self, offsets: Mapping[Partition, Committed]) -> None:
         ticket, offsets = self._ticket, dict(offsets)
@@ -106,7 +118,21 @@ class Membership:
         self._assigned = share is not None
         if share is not None:
             self._partitions = frozenset(share.partitions)
-        self._on_change()
+        self._kept = frozenset()
+        self._on_dropped = None
+        self._silence(())
+
+    def _begin_rebalance(self) -> None:
+        self._assigned = False
+        self._silence(self._kept)
+        if not self._group.knows(self._ticket):
+            self._drop()
+
+    def _drop(self) -> None:
+        on_dropped = self._on_dropped
+        self._hold(None)
+        if on_dropped:
+            on_dropped()
 
     async def _run(self) -> None:
         try:
@@ -115,7 +141,7 @@ class Membership:
                 self._hold(share)
                 self._member.assigned(share, self._ticket.generation)
                 await self._until_rebalance()
-                self._hold(None)
+                self._begin_rebalance()
                 await self._member.revoked()
         except Exception as error:
             self.failure = error
@@ -142,12 +168,18 @@ class Membership:
             await asyncio.sleep(RETRY_BACKOFF)
 
     async def _join(self) -> tuple[Ticket, Share]:
+        last = self._ticket
         while True:
             self._must_rejoin = False
+            if not self._group.knows(last):
+                self._drop()
             application = Application(self._topics, self._member.describe())
             joined = await self._ask("join", partial(self._group.join, self._session, application))
             if joined is None:
                 continue
+            if joined.ticket != Ticket(last.member, last.generation + 1):
+                self._drop()
+            last = joined.ticket
             share = await self._ask("sync", partial(self._group.sync, joined.ticket, self._assign(joined)))
             if share is not None:
                 return joined.ticket, share
