@@ -71,6 +71,9 @@ def render(status: Status, width: int) -> list[str]:
         *columns([heads, *map(_partition, worst_first)], "<>><<"),
         "Window: · finished  █ running  ░ waiting",
     ]
+    if status.standbys:
+        lag = sum(each.lag or 0 for each in status.standbys)
+        lines.insert(1, f"{counted(len(status.standbys), 'standby')}  lag {lag:,}")
     return [printable(line) for line in lines]
 
 

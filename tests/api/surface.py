@@ -36,16 +36,8 @@ SNAPSHOT = Path(__file__).with_name("public_api.txt")
 # Programs are handed these and never make them, so their constructors may change.
 HANDED_OUT = {
     *("App", "Context", "DeadLetter", "GlobalTable", "KeyValue", "Resource", "Serde", "Stream", "Table"),
-    *(
-        "WindowedStream",
-        "WindowedTable",
-        "PartitionStatus",
-        "StandbyStatus",
-        "Status",
-        "StepStatus",
-        "Unfinished",
-        "Verdict",
-    ),
+    *("WindowedStream", "WindowedTable"),
+    *("PartitionStatus", "StandbyStatus", "Status", "StepStatus", "Unfinished", "Verdict"),
 }
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from asyncstreams import DeadLetter, Record
 from asyncstreams._core.inputs import Copy
 from asyncstreams._formats import letters, manifest, membership, names, progress, rows, stamps
@@ -117,6 +119,21 @@ SAMPLES = {
     "offer": Sample(OFFER, membership.encode, membership.decode_subscription),
     "terms": Sample(
         membership.Assignment(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
+        membership.encode,
+        membership.decode_assignment,
+    ),
+    "offer with holdings": Sample(
+        msgspec.structs.replace(
+            OFFER, holdings=membership.Holdings([("a", 0)], [("a", 0), ("c", 1)], [("c", 1)], [0, 1], 2, True)
+        ),
+        membership.encode,
+        membership.decode_subscription,
+    ),
+    "terms with moves": Sample(
+        membership.Assignment(
+            *(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
+            membership.Moves([("a", 1)], [("a", 1)], [("a", 0)], True, True, True),
+        ),
         membership.encode,
         membership.decode_assignment,
     ),

@@ -12,6 +12,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 from tests.support.outsider import Outsider, eventually
 from tests.support.processes import WorkerProcess
 from tests.upgrade.app import GROUP, MENDED, SOURCES, Shop
+from tests.upgrade.release import PRESENT
 from tests.upgrade.story import PARTITIONS, arrange
 
 APP = "tests.upgrade.app:topology"
@@ -45,6 +46,8 @@ class Deployment:
         """Returns once every worker in the group is at work on partitions of its own."""
         log = self._directory / f"{next(self._numbers)}-{version.name}.log"
         environ = self._environ | version.environ
+        if version is PRESENT:
+            environ["ASYNCSTREAMS_STANDBY_REPLICAS"] = "1"
         worker = WorkerProcess(APP, log, environ, http=0, commit_interval=0.2, shutdown_timeout=0.1, session_timeout=6)
         self._stack.callback(lambda: print(f"--- {log.name}\n{worker.log}"))
         self._stack.callback(worker.kill)
