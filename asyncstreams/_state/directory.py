@@ -14,22 +14,25 @@ class StateDirectory:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._claim()
+        self._path = root
+        self._lock: sqlite3.Connection | None = None
 
     @property
     def path(self) -> Path:
-        """If the folder has been deleted, its lock keeps nobody out any more. So one is claimed anew."""
+        """The first use claims it. So does the first after it was deleted, since its lock then keeps nobody out."""
         if not self._is_held():
             self.release()
             self._claim()
         return self._path
 
     def release(self) -> None:
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
+            self._lock = None
 
     def _is_held(self) -> bool:
         try:
-            return os.path.samestat(self._locked, (self._path / "lock").stat())
+            return self._lock is not None and os.path.samestat(self._locked, (self._path / "lock").stat())
         except OSError:
             return False
 

@@ -1,14 +1,15 @@
 """A global table: every key of a topic, on disk behind a bounded cache."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from asyncstreams._codecs import Pending
 from asyncstreams._codecs.keys import KeyIndex
 from asyncstreams._environment import Offload
 from asyncstreams._formats.rows import NO_CLOCK
-from asyncstreams._state.sqlite import SqliteStore
+from asyncstreams._state.sqlite import Corrupt, SqliteStore
 
 _ENTRY_COST = 200
 _REPRIEVES = 100  # The evictions that a value survives while its record waits for a slot. That record may be gone.
@@ -29,6 +30,9 @@ class GlobalStore:
         self._wanted: dict[bytes, None] = {}
         self._awaited: dict[bytes, int] = {}  # Read for a record that has not come back for it yet.
         self._reading = asyncio.Lock()
+        self.damage: asyncio.Queue[Corrupt] = asyncio.Queue()  # For its owner, who fills the file again.
+        self.sound = asyncio.Event()  # Lookups wait while it is not. The owner sets it once the file is whole.
+        self.sound.set()
 
     def get(self, key: bytes) -> bytes | None:
         """Raises `Pending` if the key must be read from disk first."""
@@ -41,7 +45,11 @@ class GlobalStore:
         raise Pending(self._read_wanted)
 
     async def read(self, key: bytes) -> bytes | None:
-        return next((row[0] for _, _, row in await self._offload(self.disk.load, [key])), None)
+        while True:
+            await self.sound.wait()
+            async with self._using_disk():
+                if self.sound.is_set():
+                    return next((row[0] for _, _, row in await self._offload(self.disk.load, [key])), None)
 
     async def take_in(self, records: Iterable[tuple[bytes | None, bytes | None]]) -> None:
         """Applies keys and values as the topic has them."""
@@ -58,18 +66,32 @@ class GlobalStore:
 
     async def update(self, values: dict[bytes, bytes | None]) -> None:
         rows = {(key, b""): None if value is None else (value, NO_CLOCK, 0) for key, value in values.items()}
-        async with self._reading:
+        async with self._using_disk():
             await self._offload(self.disk.write, rows, {})
             self._remember({key: value for key, value in values.items() if self._complete or key in self._values})
 
     async def _read_wanted(self) -> None:
-        async with self._reading:
-            if wanted := list(self._wanted):
+        await self.sound.wait()
+        async with self._using_disk():
+            if self.sound.is_set() and (wanted := list(self._wanted)):
                 found = await self._offload(self.disk.load, wanted)
                 self._remember(dict.fromkeys(wanted) | {key: row[0] for key, _, row in found})
                 for key in wanted:
                     del self._wanted[key]
                     self._awaited[key] = _REPRIEVES
+
+    @asynccontextmanager
+    async def _using_disk(self) -> AsyncIterator[None]:
+        """Damage ends the block. Nothing stays cached, or reading the topic again would take it back to old values."""
+        async with self._reading:
+            try:
+                yield
+            except Corrupt as error:
+                self._values = {}
+                self._size = 0
+                self._complete = False
+                self.sound.clear()
+                self.damage.put_nowait(error)
 
     def _remember(self, values: dict[bytes, bytes | None]) -> None:
         if self._size > self._budget:

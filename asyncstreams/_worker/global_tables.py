@@ -1,8 +1,11 @@
-"""Keeps a worker's global tables current. They are read anew at each start, so their files need no checks."""
+"""Keeps a worker's global tables current. They are read anew at each start, and whenever a file is found damaged."""
 
 import asyncio
+import logging
 from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
+
+import anyio
 
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._plan import Node
@@ -11,6 +14,8 @@ from asyncstreams._state.sqlite import SqliteStore
 from asyncstreams._task.background import Background
 from asyncstreams._task.context import WorkerContext
 
+log = logging.getLogger("asyncstreams")
+
 
 class GlobalTables:
     def __init__(self, context: WorkerContext) -> None:
@@ -18,6 +23,7 @@ class GlobalTables:
         self.paths: list[Path] = []
         self._context = context
         self._loaded: dict[Partition, asyncio.Event] = {}
+        self._readers: dict[GlobalStore, dict[Partition, anyio.TaskHandle[None]]] = {}
 
     @property
     def loaded(self) -> bool:
@@ -42,10 +48,31 @@ class GlobalTables:
     def follow(self, chores: Background) -> None:
         """Starts to read the partitions that are not being read yet."""
         for store in self.stores.values():
+            if store not in self._readers:
+                self._readers[store] = {}
+                chores.start(self._keep_sound(store, chores))
             for partition in self._context.topics.layout.partitions([store.topic]):
                 if partition not in self._loaded:
                     self._loaded[partition] = asyncio.Event()
-                    chores.start(self._read(store, partition))
+                    self._readers[store][partition] = chores.start(self._read(store, partition))
+
+    async def _keep_sound(self, store: GlobalStore, chores: Background) -> None:
+        readers = self._readers[store]
+        while True:
+            log.warning("Reading the global table %s again. %s", store.topic, await store.damage.get())
+            while running := [each for each in readers.values() if each.status is anyio.TaskHandle.Status.PENDING]:
+                running[0].cancel()
+                await running[0].wait()
+            reopened = self._context.offload(store.disk.open)  # Ahead of any write by a new partition's reader.
+            while not store.damage.empty():
+                store.damage.get_nowait()
+            for partition in readers:
+                self._loaded[partition].clear()
+                readers[partition] = chores.start(self._read(store, partition))
+            await reopened
+            await self.until_loaded()
+            if store.damage.empty():
+                store.sound.set()
 
     async def _read(self, store: GlobalStore, partition: Partition) -> None:
         """The partition is loaded on reaching the end that it had at first."""

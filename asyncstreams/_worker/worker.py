@@ -22,6 +22,7 @@ from asyncstreams._core.ports import Tracer
 from asyncstreams._environment import Environment
 from asyncstreams._operators.warnings import Warnings
 from asyncstreams._plan import Plan, Stage
+from asyncstreams._state import descriptors
 from asyncstreams._state.directory import StateDirectory
 from asyncstreams._task.background import Background, background
 from asyncstreams._task.context import Capacity, Shutdown, WorkerContext
@@ -152,6 +153,7 @@ class Worker:
     async def _prepare(self, stack: AsyncExitStack) -> None:
         context = self.context
         log.info("Starting %s on the %s core", context.settings.group, _build.running())
+        descriptors.raise_limit()
         await context.broker.start()
         await context.outage.outlast(lambda: context.topics.prepare(context.environment.wall()))
         feeds = context.topics.layout.feeds.values()
@@ -162,7 +164,8 @@ class Worker:
 
     async def _work(self, stack: AsyncExitStack) -> None:
         shutdown = self.context.shutdown
-        directory = self._claim_directory(stack)
+        directory = StateDirectory(Path(self.context.settings.state_dir, self.context.settings.group))
+        stack.callback(directory.release)
         stack.push_async_callback(self._end_runners)
         async with background(shutdown.fail) as self._chores:
             try:
@@ -175,17 +178,10 @@ class Worker:
                 shutdown.begin()
                 self.membership.leave()
 
-    def _claim_directory(self, stack: AsyncExitStack) -> Path:
-        root = Path(self.context.settings.state_dir, self.context.settings.group)
-        if not (self.plan.global_tables or any(stage.stateful for stage in self.plan.stages)):
-            return root
-        directory = StateDirectory(root)
-        stack.callback(directory.release)
-        return directory.path
-
-    async def _start(self, directory: Path, stack: AsyncExitStack) -> None:
+    async def _start(self, directory: StateDirectory, stack: AsyncExitStack) -> None:
         context = self.context
-        await self.tables.open(self.plan.global_tables, directory, stack)
+        if self.plan.global_tables or any(stage.stateful for stage in self.plan.stages):
+            await self.tables.open(self.plan.global_tables, directory.path, stack)
         self.tables.follow(self._chores)
         for stage in self.plan.stages:
             self.programs[stage] = Program(context, self.capacity, stage, self.tables.stores, self._pools, self.tracer)

@@ -11,10 +11,12 @@ import pytest
 
 from asyncstreams import NotLocal, Store, Topology
 from asyncstreams._formats.rows import EVENT, NO_CLOCK
+from asyncstreams._state import database
 from asyncstreams._state.directory import StateDirectory
 from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
 from asyncstreams.testing import Harness
 from tests.formats.samples import GOLDEN
+from tests.runtime.fleet import until
 
 SLOT = b"s\0"
 POSITIONS = {"t": Checkpoint("token", 7, 1)}
@@ -126,10 +128,10 @@ def test_statements_keep_to_the_limit_on_variables(tmp_path, monkeypatch, clock,
 
 def test_a_deleted_folder_is_claimed_again_and_never_shared(tmp_path):
     root = tmp_path / "state"
-    first = StateDirectory(root)
+    first, second = StateDirectory(root), StateDirectory(root)
+    assert first.path == root / "0"
     shutil.rmtree(root)
-    second = StateDirectory(root)
-    assert (first.path, second.path) == (root / "1", root / "0")
+    assert (second.path, first.path) == (root / "0", root / "1")
     shutil.rmtree(root)
     assert (first.path, second.path) == (root / "0", root / "1")
     first.release()
@@ -182,3 +184,41 @@ async def test_a_lookup_that_finds_damage_has_the_file_rebuilt(tmp_path):
             await harness.get(BALANCES, "ada")
         await harness.advance(5)
         assert await harness.get(BALANCES, "ada") == 1_000_000
+
+
+@pytest.mark.parametrize("found_by", ["join", "get", "update"])
+async def test_a_damaged_global_table_is_read_again(tmp_path, caplog, monkeypatch, found_by):
+    monkeypatch.setattr(database, "_WAL_PAGES", 1)
+    topology = Topology("shop", cache_bytes=100_000, dead_letter="dead")
+    pages = topology.global_table("pages", value=str)
+    topology.source("in", value=int).left_join(pages).map(lambda pair: pair[1]).sink("out")
+    async with Harness(topology, state_dir=tmp_path) as harness:
+        await harness.send("pages", "an old text", key="a")
+        await harness.send("pages", "the right text", key="a")
+        for prefix, count, size in [("b", 20, 900), ("c", 3, 600_000), ("d", 1, 1)]:  # Push it out of both caches.
+            for number in range(count):
+                await harness.send("pages", "." * size, key=f"{prefix}{number}", wait=False)
+            await harness.advance()
+        (path,) = tmp_path.rglob("*.sqlite")
+        flip(path, path.read_bytes().index(b"the right text"))
+        if found_by == "get":
+            assert await harness.get(pages, "a") == "the right text"
+        elif found_by == "update":
+            await harness.send("pages", "a neighbour", key="a!")
+        await harness.send("in", 1, key="a")
+        assert [record.value for record in harness.read("out", str)] == ["the right text"]
+    assert caplog.text.count("Reading the global table pages again") == 1
+
+
+async def test_tasks_start_after_the_state_directory_was_deleted(fleet):
+    fleet.cluster.create_topic("in", 2)
+    topology = Topology("app")
+    topology.source("in", value=int).count(name="counts").changes().sink("out")
+    first, second = fleet.start(topology), fleet.start(topology)
+    fleet.send(*"abcdef")
+    await until(lambda: len(first.tasks) == len(second.tasks) == 1 and len(fleet.read()) == 6)
+    shutil.rmtree(first.settings.state_dir)
+    await second.crash()
+    fleet.send(*"abcdef")
+    await until(lambda: len(fleet.read()) == 12)
+    assert sorted(fleet.read()) == [1] * 6 + [2] * 6

@@ -120,6 +120,11 @@ def tally_without_privileges():
     return tally()
 
 
+def tally_with_few_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (48, int(os.environ["TEST_HARD_LIMIT"])))
+    return tally()
+
+
 def tally_on_a_full_disk():
     """No file can grow past 64 KB. The journal is written where that does not count."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 10, 64 << 10))

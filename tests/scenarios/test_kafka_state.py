@@ -119,6 +119,16 @@ def test_a_full_disk_is_named_and_loses_nothing(rig):
     finish_exactly(rig, keys(100))
 
 
+def test_the_soft_limit_on_open_files_is_raised_and_the_hard_one_named(rig):
+    rig.create(16)
+    rig.feed(keys(100, distinct=100))
+    cramped = rig.spawn("tally_with_few_descriptors", {"TEST_HARD_LIMIT": "48"})
+    assert cramped.wait() == 1
+    assert "ulimit -Hn" in cramped.log and "has room" not in cramped.log and "Traceback" not in cramped.log
+    assert rig.spawn("tally_with_few_descriptors", {"TEST_HARD_LIMIT": "1024"}, until_caught_up=True).wait() == 0
+    rig.check_exact()
+
+
 @pytest.mark.parametrize("damage", ["header", "middle", "cut short", "emptied"])
 def test_a_damaged_file_is_rebuilt_from_the_changelog(rig, damage):
     rig.create()
