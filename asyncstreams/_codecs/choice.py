@@ -23,7 +23,7 @@ def codec_for(annotation: Any, topic: str, *, is_key: bool = False, as_json: boo
     name = type_name(parts.base)
     if parts.serde is not None and not as_json:
         serde = _bind(parts.serde, parts.constrained, topic, is_key)
-        decode, encode = serde.decode, serde.encode
+        decode, encode = serde.decode, _writing_bytes(serde)
     elif parts.base is bytes:
         decode, encode = _checked(bytes, parts), _bytes_as_json if as_json else _encode_bytes
     elif parts.base is str and not as_json:
@@ -59,6 +59,22 @@ def _bind(serde: Any, annotation: Any, topic: str, is_key: bool) -> Any:
         except TypeError as error:
             raise UsageError(f"Write {serde.__name__}(...) with its arguments in Annotated: {error}") from error
     return serde.bind(annotation, topic, is_key) if hasattr(serde, "bind") else serde
+
+
+def _writing_bytes(serde: Any) -> Encode:
+    """The core takes only `bytes`, and a serde may give any buffer, even one that it goes on to reuse."""
+    write = serde.encode
+
+    def encode(value: Any) -> Any:
+        data = write(value)
+        if type(data) is bytes or data is None:
+            return data
+        try:
+            return bytes(memoryview(data))
+        except TypeError:
+            raise TypeError(f"{type(serde).__name__}.encode must return bytes, not {type(data).__name__}.") from None
+
+    return encode
 
 
 def _checked(decode: Decode, parts: Parts) -> Decode:

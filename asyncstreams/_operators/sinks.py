@@ -23,7 +23,7 @@ class _Route:
         self.destination = destination
         self.key_codec = key_codec
         self.codec = codec
-        self.encode = codec.encode
+        self.encode: Callable[[Any], bytes | None] = codec.encode  # A user's serde may make a tombstone.
 
 
 class Sink(Operator):
