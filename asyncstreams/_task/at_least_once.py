@@ -144,7 +144,8 @@ class AtLeastOnceCommitter:
             except (Unavailable, asyncio.CancelledError):
                 if self._repeating:
                     self._repeating.cancel()
-                self._repeating = self._chores.start(self._repeat_commits())
+                if self._tasks():  # The commit before a rebalance can outlast the worker's chores.
+                    self._repeating = self._chores.start(self._repeat_commits())
                 raise
             else:
                 self.stored |= offsets

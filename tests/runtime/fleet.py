@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from random import Random
 
 import msgspec
@@ -87,7 +87,7 @@ class Fleet:
         self.inputs = []
         self._directory = directory
         self._members = []
-        self._failing = []
+        self._failing = {}
 
     def wall(self):
         return EPOCH + round(1000 * now())
@@ -98,8 +98,8 @@ class Fleet:
         self._members.append(member := Member(self, topology, {"state_dir": state_dir} | settings))
         return member
 
-    def expect_failure(self, member):
-        self._failing.append(member)
+    def expect_failure(self, member, kind=AsyncStreamsError):
+        self._failing[member] = kind
 
     def send(self, *keys, timestamp=EPOCH, topic="in"):
         """Sends a record for each key. Its value is its id, which counts up from 0."""
@@ -129,5 +129,5 @@ class Fleet:
         """Raises what has stopped any worker, unless that was expected."""
         for member in self._members:
             member.worker.patient = False
-            with suppress(AsyncStreamsError) if member in self._failing else nullcontext():
+            with suppress(self._failing.get(member, ())):
                 await member.stop()
