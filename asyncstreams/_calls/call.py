@@ -1,5 +1,6 @@
 """An operator that calls users' code, with the gate before that call and the retry rules after it."""
 
+import math
 from collections.abc import Callable, Hashable
 from inspect import isawaitable
 from random import Random
@@ -91,12 +92,14 @@ class Call(Operator):
 
     def enter(self, gate: Gate, job: Job, tenant: Hashable) -> bool:
         """Whether the call may be made now. If not, the gate keeps the job."""
-        retries = job.retries_here
-        if retries is None:
-            return gate.enter(job, tenant, None)
-        if retries.out_of_time:
+        retries = self.oldest_retries(job)
+        if retries is not None and retries.out_of_time:
             raise OutOfTime from retries.error
-        return gate.enter(job, tenant, self._deadline(retries))
+        return gate.enter(job, tenant, retries)
+
+    def oldest_retries(self, job: Job) -> RetryState | None:
+        """The failed attempts whose `within` ends the job's wait for a breaker."""
+        return job.retries_here
 
     def withdraw(self, job: Job) -> None:
         if self.gate is not None:
@@ -117,7 +120,7 @@ class Call(Operator):
 
     def note_failure(self, job: Job, error: BaseException, began: float) -> RetryState:
         """The job's failed attempts here, with `error` as the latest thing that went wrong."""
-        retries = job.retries_here or RetryState(self, job.item, began, error)
+        retries = job.retries_here or RetryState(self, job.item, began, self._deadline(began), error)
         job.retries = retries
         retries.error = self.last_error = cause_of(error)
         return retries
@@ -132,7 +135,7 @@ class Call(Operator):
         if delay is None:
             return False
         retries.is_long |= self.now() + delay > retries.began + _BRIEF_RETRIES
-        retries.error.__traceback__ = None  # A waiting record must not keep the handler's frames alive.
+        retries.error.with_traceback(None)  # A waiting record must not keep the handler's frames alive.
         self._retry_timers.start(job, delay)
         return True
 
@@ -145,14 +148,13 @@ class Call(Operator):
             if retry is None or not covers(retry, error) or retries.failures == retry._attempts:
                 return None
             delay = back_off(retry, retries.failures, self._random)
-        deadline = self._deadline(retries)
-        if deadline is not None and self.now() + delay > deadline:
+        if self.now() + delay > retries.deadline:
             return None
         is_endless = not retries.failures or (retry is not None and retry._attempts is None)
-        job.stalled = is_endless and deadline is None
+        job.stalled = is_endless and retries.deadline == math.inf
         self.retried += 1
         return delay
 
-    def _deadline(self, retries: RetryState) -> float | None:
+    def _deadline(self, began: float) -> float:
         retry = self.policy.retry
-        return None if retry is None or retry._within is None else retries.began + retry._within
+        return math.inf if retry is None or retry._within is None else began + retry._within

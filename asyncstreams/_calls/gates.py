@@ -5,6 +5,7 @@ refused job waits here holding nothing. It is invited back when it could pass, a
 """
 
 import asyncio
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -13,7 +14,7 @@ from itertools import islice
 
 from asyncstreams._calls.adaptive import AdaptiveLimit
 from asyncstreams._calls.limits import Limiter
-from asyncstreams._core.job import Job, Wait
+from asyncstreams._core.job import Job, RetryState, Wait
 
 _MAX_TENANTS = 10_000  # Past this many, tenants that nobody waits for are forgotten, oldest first.
 
@@ -57,10 +58,13 @@ class Circuits:
         self._loop = loop
         self._resume = resume
 
-    def hold(self, circuit: Circuit, job: Job, deadline: float | None) -> None:
-        """Keeps a job until the breaker lets it through, or until it is out of time."""
+    def hold(self, circuit: Circuit, job: Job, retries: RetryState | None) -> None:
+        """Keeps a job until the breaker lets it through, or until `retries` are out of time."""
         job.waits_for = Wait.BREAKER
-        circuit.waiting[job] = None if deadline is None else self._loop.call_at(deadline, self._time_out, circuit, job)
+        circuit.waiting[job] = None
+        if retries is not None and retries.deadline < math.inf:
+            job.stalled = False  # If it were parked, its time would start again.
+            circuit.waiting[job] = self._loop.call_at(retries.deadline, self._time_out, circuit, job, retries)
 
     def record(self, tenant: Hashable, job: Job, outcome: Outcome) -> bool:
         """Takes note of a call's end, and says whether it ended under an open breaker."""
@@ -97,9 +101,8 @@ class Circuits:
         circuit.remove(job)
         self._resume(job)
 
-    def _time_out(self, circuit: Circuit, job: Job) -> None:
-        if job.retries is not None:
-            job.retries.out_of_time = True
+    def _time_out(self, circuit: Circuit, job: Job, retries: RetryState) -> None:
+        retries.out_of_time = True
         self._release(circuit, job)
 
     def _count_failure(self, tenant: Hashable) -> None:
@@ -159,7 +162,7 @@ class Gate:
         """Whether it is the rate that jobs wait for, and not a permit."""
         return self.limiter is not None and self.running < self.permits
 
-    def enter(self, job: Job, tenant: Hashable, deadline: float | None) -> bool:
+    def enter(self, job: Job, tenant: Hashable, retries: RetryState | None) -> bool:
         """Gives the job its permit and token, or else keeps it until it could have them."""
         invited = job in self._invited
         self._invited.discard(job)
@@ -167,7 +170,7 @@ class Gate:
         circuit = self.circuits.open.get(tenant) if self.circuits else None
         if self.circuits and circuit and not circuit.may_probe:
             job.stalled = tenant is not None and job.attempt == 1
-            self.circuits.hold(circuit, job, deadline)
+            self.circuits.hold(circuit, job, retries)
         elif not invited and (self.waiting or self._room(in_turn=False) <= len(self._invited)):
             self.waiting.append(job)
         elif invited and self._room(in_turn=True) < 1:

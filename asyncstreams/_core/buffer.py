@@ -69,7 +69,7 @@ class BufferShare:
 
     def measure(self, job: Job) -> None:
         """Counts what a waiting job has made. Its present value stands for the others, whose sizes are unknown."""
-        items = len(job.todo) if job.todo else 0
+        items = job.batched + (len(job.todo) if job.todo else 0)
         expansion = 0
         if items + len(job.outputs) > _FEW:
             expansion += items * (_ITEM_COST + getsizeof(job.item.value))

@@ -69,10 +69,11 @@ class Output:
 class RetryState:
     """The failed attempts of one item at one operator."""
 
-    def __init__(self, operator: Operator, item: Item, began: float, error: BaseException) -> None:
+    def __init__(self, operator: Operator, item: Item, began: float, deadline: float, error: BaseException) -> None:
         self.operator = operator
         self.item = item
         self.began = began
+        self.deadline = deadline  # When its `within` runs out. Infinite if it has none.
         self.error = error
         self.failures = 0
         self.is_long = False  # Whether its attempts have spread over more than a moment.
@@ -189,6 +190,7 @@ class Job:
     dropped: bool = False  # It was parked or abandoned, and nothing that it does counts any more.
     todo: list[tuple[int, int, Operator, Item]] | None = None  # A heap of further items.
     forks: int = 0
+    batched: int = 0  # Further items that have left `todo` for a batch.
     retries: RetryState | None = None
     call: Awaitable[Any] | None = None  # What a plain function returned, to be awaited once there is a slot.
     context: Any = None  # Whatever the current step keeps between its call and the result.

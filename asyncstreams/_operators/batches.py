@@ -12,6 +12,7 @@ by itself, or when its `within` has run out behind an open breaker.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from heapq import heappop
@@ -21,7 +22,7 @@ from typing import Any, Final
 from asyncstreams._api.errors import Reject, RetryAfter
 from asyncstreams._calls.retries import Excused, OutOfTime, cause_of, gravest, unwrap
 from asyncstreams._codecs import Pending
-from asyncstreams._core.job import SUSPENDED, Item, Job, Operator, Owner, Wait
+from asyncstreams._core.job import SUSPENDED, Item, Job, Operator, Owner, RetryState, Wait
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.functions import exhaust, is_async
 from asyncstreams._operators.steps import Step
@@ -53,11 +54,16 @@ class _Batch(Owner):
         self.size = 0
         self.timer: asyncio.Handle | None = None
         self.due = 0.0
+        self.grew_at = 0.0
         self.job: Job | None = None  # Once it has been started.
 
     @property
     def closed(self) -> bool:
         return all(ticket.job.dead for ticket in self.tickets)
+
+    @property
+    def is_behind_breaker(self) -> bool:
+        return self.job is not None and self.job.waits_for is Wait.BREAKER
 
     def may_start(self, job: Job) -> bool:
         return not all(ticket.job.dead or ticket.job.task.draining for ticket in self.tickets)
@@ -89,6 +95,7 @@ class MapBatch(Step):
         self._size = size
         self._wait = wait
         self._open: dict[_Batch, None] = {}
+        self._no_wait = 0  # After a wait in vain, so many records from lanes do not wait for earlier steps.
         self._loop = context.limits.loop
         self._scheduler = context.runners.scheduler
         self.caller: Step = _BatchCall(context, self)
@@ -106,6 +113,7 @@ class MapBatch(Step):
             while job.todo and job.todo[0][2] is self and len(items) < self._size:
                 items.append(heappop(job.todo)[3])
             ticket = job.context = _Ticket(job, items)
+            job.batched = len(items) - 1
         if ticket.spent or ticket.most < len(ticket.items):
             self.call_apart([ticket])
         else:
@@ -165,6 +173,8 @@ class MapBatch(Step):
 
     def _start_up_to(self, batch: _Batch) -> None:
         """The loop fires timers that are due together in no order, and the older batch should go first."""
+        if batch.grew_at < self.now() - self._wait / 2 and self._expects_more():  # Those calls are slow, or hang.
+            self._no_wait = self._size
         for older in takewhile(lambda each: each is not batch, self._open):
             if older.job is None and older.due <= batch.due:
                 self._start(older)
@@ -172,12 +182,14 @@ class MapBatch(Step):
 
     def _let_go(self, job: Job) -> None:
         job.context = None
+        job.batched = 0
         job.underway = True
         self._scheduler.resume(job)
 
     def _add(self, ticket: _Ticket) -> None:
-        batch = self._room_for(ticket.job.item.key, len(ticket.asked)) or _Batch(ticket.job)
+        batch = self._room_for(ticket) or _Batch(ticket.job)
         batch.add(ticket)
+        batch.grew_at = self.now()
         self._open[batch] = None
         if batch.size == self._size:
             self.seal(batch)
@@ -193,14 +205,27 @@ class MapBatch(Step):
 
     def _due(self, job: Job) -> float:
         """The time in its lane counts as a record's wait, unless earlier steps are about to bring more records."""
-        has_waited = job.queued_in_lane and job.retries is None and not any(call.running for call in self._earlier)
-        return (job.since if has_waited else self.now()) + self._wait
+        if not job.queued_in_lane or job.retries is not None:
+            return self.now() + self._wait
+        if self._no_wait:
+            self._no_wait -= 1
+        elif self._expects_more():
+            return self.now() + self._wait
+        return job.since + self._wait
 
-    def _room_for(self, key: bytes | None, count: int) -> _Batch | None:
+    def _expects_more(self) -> bool:
+        return any(call.running for call in self._earlier)
+
+    def _room_for(self, ticket: _Ticket) -> _Batch | None:
+        retries = ticket.job.retries_here
+        has_deadline = retries is not None and retries.deadline < math.inf
+        count = len(ticket.asked)
         for batch in reversed(list(islice(reversed(self._open), _BATCHES_TRIED))):
             if batch.closed:  # Its job may have been dropped, and would never call a newcomer.
                 self.seal(batch)
-            elif key not in batch.keys and batch.size + count <= self._size:
+            elif has_deadline and batch.is_behind_breaker:  # The end of its wait is set already.
+                continue
+            elif ticket.job.item.key not in batch.keys and batch.size + count <= self._size:
                 return batch
         return None
 
@@ -215,6 +240,10 @@ class _BatchCall(Step):
     def parts(self, job: Job) -> list[Job]:
         batch: _Batch = job.item.value
         return [ticket.job for ticket in batch.tickets]
+
+    def oldest_retries(self, job: Job) -> RetryState | None:
+        failed = [retries for part in self.parts(job) if (retries := part.retries_here) is not None]
+        return min(failed, key=lambda retries: retries.began, default=None)
 
     def call(self, job: Job, item: Item) -> Any:
         batch: _Batch = item.value
@@ -239,14 +268,29 @@ class _BatchCall(Step):
         tickets = batch.living()
         error = unwrap(error)
         alone = len(tickets) == 1 and job.attempt == 1 and not isinstance(error, Excused)
-        if isinstance(error, Reject) and tickets and (len(tickets) > 1 or len(tickets[0].asked) > 1 or not alone):
+        if isinstance(error, OutOfTime):
+            self._give_up_overdue(tickets)
+        elif isinstance(error, Reject) and tickets and (len(tickets) > 1 or len(tickets[0].asked) > 1 or not alone):
             self._halve(tickets)
-        elif alone or isinstance(error, Pending | OutOfTime) or not isinstance(error, Exception):
+        elif alone or isinstance(error, Pending) or not isinstance(error, Exception):
             for ticket in tickets:
                 self._step.fail(ticket, error, began)
         elif tickets:
             self._retry_or_take_apart(job, tickets, error, began)
         return SUSPENDED
+
+    def _give_up_overdue(self, tickets: list[_Ticket]) -> None:
+        rest = []
+        for ticket in tickets:
+            retries = ticket.job.retries_here
+            if retries is not None and (retries.out_of_time or retries.deadline <= self.now()):
+                overdue = OutOfTime()
+                overdue.__cause__ = retries.error
+                self._step.fail(ticket, overdue, retries.began)
+            else:
+                rest.append(ticket)
+        if rest:
+            self._step.call_apart(rest)
 
     def _halve(self, tickets: list[_Ticket]) -> None:
         self._step.failed += 1

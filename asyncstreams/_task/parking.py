@@ -19,6 +19,7 @@ from asyncstreams._core.phase import Phase
 from asyncstreams._core.task import Task
 from asyncstreams._formats import Unreadable, rows
 from asyncstreams._formats.rows import PARKED_KEY
+from asyncstreams._state.keyed import KEY_COST
 from asyncstreams._state.local import LocalState
 from asyncstreams._task.background import Background
 from asyncstreams._task.context import Capacity, WorkerContext
@@ -43,6 +44,8 @@ class Parking:
         self._cursor = _FIRST
         self._entries = 0
         self._loaded_size = 0
+        self._pinned: dict[bytes | None, int] = {}  # The size of each loaded key's state, which the cache must keep.
+        self._pinned_size = 0
         self._search_at = 0  # After a search that freed little, the next waits for `task.finished` to reach this.
         self._signal = asyncio.Event()
         self._crowded = asyncio.Event()
@@ -74,6 +77,8 @@ class Parking:
         if job.ledger is self.loaded:
             self.stored.remove_first(job)
             self._loaded_size -= stored_size(job)
+            if job.behind is None:
+                self._pinned_size -= self._pinned.pop(job.key)
         if self.count and job.behind is None:
             self._signal.set()
 
@@ -163,7 +168,9 @@ class Parking:
 
     def _room(self) -> int:
         share = self._capacity.buffer.share
-        return max(0, share.records // 2 + 1 - len(self.loaded)) if self._loaded_size < share.size / 2 else 0
+        if self._loaded_size >= share.size / 2 or self._pinned_size >= share.state / 2:
+            return 0
+        return max(0, share.records // 2 + 1 - len(self.loaded))
 
     def _drop_stalled(self) -> None:
         if self._room():
@@ -171,6 +178,8 @@ class Parking:
         for lane in self._lanes(loaded=True):
             if self._now() >= lane[0].since + _TURN and (first := _must_stay(lane[0])) < len(lane):
                 self._loaded_size -= sum(stored_size(job) for job in lane[first:] if job.ledger is self.loaded)
+                if not first:
+                    self._pinned_size -= self._pinned.pop(lane[0].key)
                 if rests_until := self._drop(lane, first):
                     self.stored.rest(lane[0], rests_until)
         self._capacity.limits.purge()
@@ -208,6 +217,8 @@ class Parking:
             elif (
                 (queue := self.stored.queue_of(key)) and queue.head == page.start and not self._task.lanes.is_busy(key)
             ):
+                self._pinned[key] = self._state.cache.keys[key].size - KEY_COST
+                self._pinned_size += self._pinned[key]
                 for row in found[key]:
                     self._bring_back(key, row)
         return next(iter(keys[len(present) :]), None) if left_out is None else left_out
