@@ -1,6 +1,7 @@
 """The copies of state that a worker keeps for tasks that run elsewhere: standbys, and tasks on their way here."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ from asyncstreams._task.follower import Follower
 from asyncstreams._task.lifecycle import Member
 from asyncstreams._task.program import Program
 from asyncstreams._task.restore import tombstones_kept
+
+log = logging.getLogger("asyncstreams")
 
 _LOOK_EVERY = 0.05
 _WAIT_FOR_THE_REST = 5  # Seconds for which a copy that has caught up waits, so that one rebalance moves them all.
@@ -54,6 +57,7 @@ class Followers:
         self.stop_watching()
         self.awaited = awaited
         if awaited:
+            log.info("Catching up with state before taking it over (tasks: %d)", len(awaited))
             self._watching = chores.start(self._await_catch_up([self.by_task[task] for task in awaited], on_caught_up))
 
     def stop_watching(self) -> None:

@@ -6,7 +6,10 @@ from itertools import cycle
 
 import pytest
 
+from asyncstreams import Store, Topology, UsageError
 from asyncstreams._broker.protocol import Partition
+from asyncstreams._cli.top import render
+from asyncstreams._observe.metrics import exposition
 from tests.runtime.apps import instant, noting, passing, summing
 from tests.runtime.fleet import now, until
 from tests.support.checkers import ExactlyOnce, KeyOrder, NoLoss, SerialResults
@@ -109,6 +112,57 @@ async def test_the_worker_with_the_standby_takes_over_without_a_restore(fleet, e
     fleet.send(*KEYS, *(f"later{number}" for number in range(600)))
     await fleet.drained()
     check_exact(fleet)
+
+
+async def test_the_lag_of_a_standby_that_is_stuck_shows_in_the_metrics_and_in_top(fleet):
+    topology = summing(instant, standby_replicas=1)
+    first = await with_state(fleet, topology)
+    second = fleet.start(topology)
+    await until(lambda: second.tasks and have_caught_up(first, second))
+    second.network.always("read", after(1000))
+    fleet.send(*KEYS)
+    await asyncio.sleep(10)
+    status, reading = second._observer.survey()
+    [copy] = status.standbys
+    assert (copy.lag > 10, copy.caught_up) == (True, False)
+    sample = f'asyncstreams_standby_lag_records{{group="app",partition="{copy.partition}",topic="in"}} {copy.lag}.0'
+    assert sample in exposition(status, reading).decode()
+    assert f"1 standby  lag {copy.lag}" in render(status, 100)
+    await second.crash()
+
+
+async def test_a_standby_that_was_cut_off_for_longer_than_tombstones_last_does_not_revive_a_key(fleet):
+    seen = Store("seen", int)
+
+    def toggle(record, ctx):
+        state = ctx.state(seen)
+        ctx.emit([record.value, state.get()])
+        state.set(1) if state.get() is None else state.delete()
+
+    topology = Topology("app", standby_replicas=1)
+    topology.source("in", value=int).process(toggle, stores=[seen]).sink("out")
+    fleet.cluster.create_topic("in", 1)
+    fleet.cluster.create_topic("app.seen.changelog", 1, {"cleanup.policy": "compact", "delete.retention.ms": "4000"})
+    first = fleet.start(topology)
+    fleet.send("a")
+    await fleet.drained()
+    second = fleet.start(topology)
+    await until(lambda: second.worker.started.is_set() and have_caught_up(second))
+    second.network.once("read", after(10))
+    fleet.send("a", "b")
+    await asyncio.sleep(8)
+    fleet.cluster.compact(Partition("app.seen.changelog", 0), tombstones=False)
+    await until(lambda: have_caught_up(second))
+    await first.crash()
+    fleet.send("a")
+    await fleet.drained()
+    assert fleet.read()[-1] == [3, None]
+
+
+@pytest.mark.parametrize("value", [-1, 1.5, True, "one"])
+def test_standby_replicas_is_a_count(value):
+    with pytest.raises(UsageError, match="standby_replicas must be a whole number, 0 or more"):
+        Topology("app", standby_replicas=value)
 
 
 async def test_a_standby_leaves_out_an_open_transaction(fleet):
