@@ -32,6 +32,12 @@ class CommitTimer:
         if self._timer is None and not self.due:
             self._timer = self._loop.call_at(max(self._loop.time(), self._last + self._interval), self.hurry)
 
+    def commit_in(self, seconds: float) -> None:
+        """Sets the time of the next commit, but to no more than an interval from now."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(min(seconds, self._interval), self.hurry)
+
     def hurry(self) -> None:
         self.due = True
         self.signal.set()

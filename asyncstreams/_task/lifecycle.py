@@ -48,6 +48,7 @@ from asyncstreams._topics.layout import Feed
 log = logging.getLogger("asyncstreams")
 
 _MAX_TAKEOVERS = 10  # In a row, with no commit between.
+_FIRST_RESULTS = 0.05  # Seconds that the records which waited for a move get to finish, before the first commit.
 _LONGEST_PAUSE = 5.0
 _SETTLED_AFTER = 30.0  # Seconds of running that show a takeover to have worked, though it had nothing to commit.
 
@@ -90,6 +91,7 @@ class TaskLifecycle:
         self._member = member
         self._program = program
         self._driver: TaskDriver | None = None
+        self._awaits_records = False  # Whether its first commit waits for them.
         self._found: dict[Partition, Committed] = {}  # The commits at the last takeover.
         self._scope = anyio.CancelScope()
 
@@ -123,6 +125,9 @@ class TaskLifecycle:
             driver.background.start(self._find_footing(queue, fetched.position))
         else:
             driver.receive(fetched)
+            if self._awaits_records and fetched.records:
+                self._awaits_records = False
+                self.committer.timer.commit_in(_FIRST_RESULTS)
 
     def carry_on(self, *, unbroken: bool) -> None:
         """The task is still this worker's after a rebalance. Unless `unbroken`, another may have had it meanwhile."""
@@ -206,6 +211,11 @@ class TaskLifecycle:
             await _close(stack)
 
     def _begin(self, driver: TaskDriver, stored: dict[Partition, Committed]) -> None:
+        moved = self.warm and not self.takeovers
+        # A commit now would be empty, and make the first results wait a whole interval for the next.
+        self._awaits_records = moved and any(queue.lagging for queue in driver.task.queues)
+        if self._awaits_records:
+            self.committer.timer.commit_in(self._context.settings.commit_interval)
         self.takeovers += 1
         self.warm = True
         self._found = dict(stored)

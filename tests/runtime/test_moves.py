@@ -114,6 +114,20 @@ async def test_the_worker_with_the_standby_takes_over_without_a_restore(fleet, e
     check_exact(fleet)
 
 
+async def test_records_that_waited_for_a_takeover_are_in_its_first_commit(fleet):
+    topology = summing(instant, standby_replicas=1, commit_interval=5)
+    first = await with_state(fleet, topology)
+    second = fleet.start(topology)
+    await until(lambda: second.tasks and have_caught_up(first, second))
+    await asyncio.sleep(10)
+    second.network.always("fetch", after(0.2))
+    fleet.send(*KEYS)
+    await first.crash()
+    await until(lambda: len(second.tasks) == 2, within=1)
+    moved = {each.id for each in fleet.inputs if each.partition == second.tasks[1].id}
+    await until(lambda: moved <= {output.id for output in fleet.history().outputs}, within=2)
+
+
 async def test_the_lag_of_a_standby_that_is_stuck_shows_in_the_metrics_and_in_top(fleet):
     topology = summing(instant, standby_replicas=1)
     first = await with_state(fleet, topology)
