@@ -4,16 +4,18 @@ import asyncio
 import json
 import threading
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from random import Random
 
 from asyncstreams import AsyncStreamsError
 from asyncstreams._formats import progress
 from tests.scenarios.apps import Scene
-from tests.support.checkers import ExactlyOnce, History, Input, KeyOrder, NoLoss, Output, SerialResults
+from tests.support.checkers import Ending, ExactlyOnce, History, Input, KeyOrder, Loud, NoLoss, Output, SerialResults
 from tests.support.outsider import PATIENCE, Outsider, eventually
 from tests.support.processes import WorkerProcess, read_journal
+
+_STALL = 30  # Seconds, by which a worker that gets nowhere must say why.
 
 
 class WorkerThread:
@@ -33,11 +35,33 @@ class WorkerThread:
     def failure(self):
         """Waits for the worker to stop by itself, and returns the message."""
         error = self.ended.exception(PATIENCE)
-        assert error is not None, "the worker ended without an error"
+        History(endings=[Ending(False, str(error or ""), 1 if error else 0)]).check(Loud())
         return str(error)
+
+    def status(self):
+        async def read():
+            return self.app.status()
+
+        eventually(lambda: self.app)
+        return asyncio.run_coroutine_threadsafe(read(), self._loop).result(PATIENCE)
+
+    def complaint(self):
+        """For a worker that has its partitions and cannot get on. Waits until it says why, and returns the kind."""
+
+        def has_noticed():
+            status = self.status()
+            return Ending.of_status(status).said and status.verdict.kind not in ("starting", "rebalance") and status
+
+        status = None
+        with suppress(TimeoutError):
+            status = eventually(has_noticed, _STALL)
+        status = status or self.status()
+        History(endings=[Ending.of_status(status)]).check(Loud())
+        return status.verdict.kind
 
     def _run(self, topology, settings):
         async def serve():
+            self._loop = asyncio.get_running_loop()
             async with topology.running(**settings) as self.app:
                 while not self._stopping.is_set():
                     await asyncio.sleep(0.02)
@@ -106,6 +130,13 @@ class Rig(Scene):
 
     def await_end(self, topic=None):
         eventually(lambda: self.kafka.has_finished(self.group, topic or self.source))
+
+    @staticmethod
+    def exit_status(worker):
+        """Waits for a process that cannot do its work to end by itself."""
+        status = worker.wait()
+        History(endings=[Ending(False, worker.log, status)]).check(Loud())
+        return status
 
     def calls(self):
         return read_journal(self.journal)

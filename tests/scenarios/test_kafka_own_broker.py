@@ -69,8 +69,7 @@ def test_apps_carry_on_through_a_broker_restart_and_can_be_stopped_during_it(mak
             rig.create(2)
             rig.feed(keys(10))
         leaving = [stopped.spawn("relay", shutdown_timeout=1), stopped_exact.spawn("tally", shutdown_timeout=1)]
-        plain.start(relay(plain))
-        exact.start(tally(exact))
+        staying = [plain.start(relay(plain)), exact.start(tally(exact))]
         for rig in rigs:
             rig.await_end()
         for rig in rigs:
@@ -83,6 +82,8 @@ def test_apps_carry_on_through_a_broker_restart_and_can_be_stopped_during_it(mak
         for worker in leaving:
             assert worker.wait(15) == 0
             assert "Traceback" not in worker.log
+        for worker in staying:
+            eventually(lambda worker=worker: worker.complaint() == "broker")
 
         cluster.start()
         for rig in plain, exact:

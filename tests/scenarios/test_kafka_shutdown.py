@@ -80,6 +80,6 @@ def test_sigterm_during_a_restore(rig):
     assert worker.stop(PROMPTLY) == 0
     assert "Traceback" not in worker.log
     assert len(rig.calls()) == 20
+    assert rig.start(tally(rig)).complaint() == "restore"
     holder.abort_transaction()
-    rig.start(tally(rig))
     rig.check_exact()

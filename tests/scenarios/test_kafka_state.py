@@ -102,7 +102,7 @@ def test_read_only_state_is_named(rig, what):
         path.chmod(0o555)
     rig.feed(keys(20))
     worker = rig.spawn("tally_without_privileges")
-    assert worker.wait() == 1
+    assert rig.exit_status(worker) == 1
     assert str(rig.state_dir) in worker.log and "writable" in worker.log and "Traceback" not in worker.log
     for path in rig.state_dir, *rig.state_dir.rglob("*"):
         path.chmod(0o755)
@@ -113,7 +113,7 @@ def test_a_full_disk_is_named_and_loses_nothing(rig):
     rig.create()
     rig.feed(keys(4000, distinct=4000))
     worker = rig.spawn("tally_on_a_full_disk")
-    assert worker.wait() == 1
+    assert rig.exit_status(worker) == 1
     assert str(rig.state_dir) in worker.log and "has room" in worker.log and "Traceback" not in worker.log
     rig.journal = "/dev/null"
     finish_exactly(rig, keys(100))
@@ -123,7 +123,7 @@ def test_the_soft_limit_on_open_files_is_raised_and_the_hard_one_named(rig):
     rig.create(16)
     rig.feed(keys(100, distinct=100))
     cramped = rig.spawn("tally_with_few_descriptors", {"TEST_HARD_LIMIT": "48"})
-    assert cramped.wait() == 1
+    assert rig.exit_status(cramped) == 1
     assert "ulimit -Hn" in cramped.log and "has room" not in cramped.log and "Traceback" not in cramped.log
     assert rig.spawn("tally_with_few_descriptors", {"TEST_HARD_LIMIT": "1024"}, until_caught_up=True).wait() == 0
     rig.check_exact()

@@ -18,7 +18,6 @@ from tests.simulation.steps import Checksum, KeyBy, TableJoin
 from tests.support.checkers import (
     Bounded,
     Broken,
-    Ending,
     ExactlyOnce,
     History,
     Input,
@@ -49,6 +48,7 @@ def judge(world):
     # A task may fill its share whatever the others hold, and a rebalance changes the shares.
     tasks = scenario.partitions * len(scenario.stages)
     History(samples={"buffered": world.buffered}).check(Bounded(buffered=3 * world.settings.buffer_records + tasks))
+    History(endings=world.watch.endings).check(Loud())
 
 
 def _read(world, topic, origin=None):
@@ -221,15 +221,14 @@ def check_at_rest(processes):
 
 
 def report_stuck(processes):
-    lines = [
+    """The faults have long ended, so no verdict excuses this."""
+    lines = [f"{process.name} says: {process.launch.app.status().verdict}" for process in processes]
+    lines += [
         f"{process.name} {lifecycle.id}: {_describe(lifecycle.task)}"
         for process in processes
         for lifecycle in lifecycles(process)
     ]
-    try:
-        History(endings=[Ending(progressed=False)]).check(Loud())
-    except Broken as broken:
-        raise Broken("\n".join([str(broken), *lines])) from None
+    raise Broken("\n".join(["the workers never finished their work", *lines]))
 
 
 def _describe(task):

@@ -27,6 +27,7 @@ from tests.simulation.model import DUSK, Event
 from tests.simulation.scenario import CLUSTER_FAULTS, GROUP, SOURCE, WORKER_FAULTS, Scenario
 from tests.simulation.service import Service
 from tests.simulation.steps import GlobalJoin
+from tests.simulation.watch import Watch
 from tests.support.checkers import Broken
 
 log = logging.getLogger("simulation")
@@ -85,6 +86,7 @@ class World:
         self.cluster.marker_delay = scenario.marker_delay
         self.ledger = Ledger(self.cluster, loop.time)
         self.stormy, self.closing = True, False
+        self.watch = Watch(self)
         self.events = []
         self.counts = Counter()
         self.buffered = [0]
@@ -124,6 +126,7 @@ class World:
         task = process.launch.task
         error = None if task.cancelled() else task.exception()
         self.trace(process.name, "exited", type(error).__name__)
+        self.watch.exited(process, error)
         unreachable = isinstance(error, Unavailable) and not process.worker.started.is_set()
         if error and not unreachable and "never committed" not in str(error):
             self._errors.append(error)
@@ -144,6 +147,14 @@ class World:
 
     def processes(self):
         return [machine.process for machine in self._machines if machine.process]
+
+    def is_committed(self, partition):
+        """Whether nothing is left to do in it."""
+        commit, summary = self.cluster.committed(GROUP, partition), self.ledger.summaries.get(partition)
+        records = self.ledger.records.get(partition)
+        if records and not (commit and commit.offset > records[-1][0].offset):
+            return False
+        return not (summary and (summary.parked or summary.timers_due))
 
     def _on_loop_error(self, _, context):
         self._errors.append(context.get("exception") or Broken(context["message"]))
@@ -189,6 +200,8 @@ class World:
             elif fault == "compact":
                 self._compact()
             else:
+                if fault in ("stop", "crash"):
+                    self.watch.dismiss(process)
                 getattr(process, fault)()
 
     def _compact(self):
@@ -207,6 +220,7 @@ class World:
         while True:
             await asyncio.sleep(1)
             self._raise_errors()
+            self.watch.look()
             now, done = self.loop.time(), feeding.done() and self._all_committed()
             seen = (self.stormy, sum(map(len, self.ledger.records.values())), len(self.ledger.commits))
             if seen != before:
@@ -221,20 +235,14 @@ class World:
                 verdict.report_stuck(self.processes())
 
     def _all_committed(self):
-        for stage in self.plan.stages:
-            for partition in (Partition(t, n) for t in stage.topics for n in range(self.scenario.partitions)):
-                commit, summary = self.cluster.committed(GROUP, partition), self.ledger.summaries.get(partition)
-                records = self.ledger.records.get(partition)
-                if records and not (commit and commit.offset > records[-1][0].offset):
-                    return False
-                if summary and (summary.parked or summary.timers_due):
-                    return False
-        return True
+        topics = [topic for stage in self.plan.stages for topic in stage.topics]
+        return all(self.is_committed(Partition(t, n)) for t in topics for n in range(self.scenario.partitions))
 
     async def _close(self, tasks):
         self.stormy, self.closing = False, True
         tasks[0].cancel()
         for process in self.processes():
+            self.watch.dismiss(process)
             process.stop()
         await asyncio.wait(tasks, timeout=120)
         await asyncio.sleep(5)  # For late requests, and handlers that are cleaning up.

@@ -81,6 +81,13 @@ class Ending(NamedTuple):
     progressed: bool
     said: str = ""  # what it reported as blocking it, or as the reason why it stopped
     exit_status: int | None = None
+    worker: Hashable = None
+
+    @classmethod
+    def of_status(cls, status, worker=None) -> "Ending":
+        """For a worker that has work outstanding and gets nowhere. Two verdicts claim that nothing holds it up."""
+        verdict = status.verdict
+        return cls(False, "" if verdict.kind in ("none", "partitions") else verdict.summary, None, worker)
 
 
 @dataclass
@@ -348,10 +355,10 @@ class Loud(Checker):
 
     def faults(self, history):
         _require(endings=history.endings)
-        for number, (progressed, said, exit_status) in enumerate(history.endings):
+        for number, (progressed, said, exit_status, worker) in enumerate(history.endings):
             if progressed or exit_status:
                 continue
             if exit_status == 0:
-                yield f"worker {number} exited 0 with its work undone"
+                yield f"worker {worker or number} exited 0 with its work undone"
             elif not said:
-                yield f"worker {number} is idle and looks healthy"
+                yield f"worker {worker or number} is idle and looks healthy"
