@@ -4,6 +4,7 @@ import runpy
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 from setuptools import Extension, setup
@@ -11,6 +12,7 @@ from setuptools.command.build_ext import build_ext
 
 core = SimpleNamespace(**runpy.run_path("asyncstreams/_build.py"))
 MYPY_OPTIONS = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
+PROBE = "#include <Python.h>\nPyMODINIT_FUNC PyInit_probe(void) { return NULL; }\n"
 
 
 class BuildCore(build_ext):
@@ -24,21 +26,32 @@ class BuildCore(build_ext):
         for earlier in folder.rglob(f"*{EXTENSION_SUFFIXES[0]}"):
             earlier.unlink()
         try:
+            self._try_the_compiler()
             self._compile()
         except (Exception, SystemExit) as error:
             print(f"asyncstreams: the core is not compiled, and will run as plain Python: {error!r}", file=sys.stderr)
 
+    def _try_the_compiler(self):
+        """mypyc takes half a minute to write its C, which is wasted without a compiler and Python's headers."""
+        with TemporaryDirectory() as folder:
+            Path(folder, "probe.c").write_text(PROBE)
+            self._build([Extension("probe", [str(Path(folder, "probe.c"))])], folder, folder, inplace=False)
+
     def _compile(self):
         from mypyc.build import mypycify
 
-        self.distribution.ext_modules = mypycify(
+        extensions = mypycify(
             [*MYPY_OPTIONS, *map(str, core.sources())],
             opt_level="1",
             debug_level="0",
             group_name=f"asyncstreams.{core.extension_name()}",
         )
+        self._build(extensions, self.build_lib, self.build_temp, inplace=self.inplace)
+
+    def _build(self, extensions, library, temporary, *, inplace):
+        self.distribution.ext_modules = extensions
         compiler = build_ext(self.distribution)
-        compiler.build_lib, compiler.build_temp, compiler.inplace = self.build_lib, self.build_temp, self.inplace
+        compiler.build_lib, compiler.build_temp, compiler.inplace = library, temporary, inplace
         compiler.ensure_finalized()
         compiler.run()
 

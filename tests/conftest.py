@@ -1,8 +1,10 @@
 import contextlib
 import fcntl
+import importlib
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -15,6 +17,11 @@ from tests.support.kafka import Cluster, missing_tool
 # Where the run's one shared node lives. The first process sets it, and xdist's workers inherit it.
 SHARED_NODE = "TEST_KAFKA_DIRECTORY"
 
+# The conftest of a folder that is named on the command line imports the core before pytest has read its options.
+if "--plain" in sys.argv or os.environ.get("TEST_PLAIN"):
+    os.environ["TEST_PLAIN"] = "1"  # For xdist's workers.
+    _build.use_source()
+
 
 def pytest_addoption(parser):
     parser.addoption("--plain", action="store_true", help="run the core's source, and not its compiled build")
@@ -26,7 +33,9 @@ def pytest_report_header(config):
 
 def pytest_configure(config):
     if config.option.plain:
-        _build.use_source()
+        importlib.import_module("asyncstreams._core.job")
+        if _build.running() != "plain":
+            raise pytest.UsageError("The compiled core was imported first. Give --plain on the command line.")
     elif os.environ.get("CI") and not _build.is_built():
         raise pytest.UsageError("The core is not compiled. Run `make test`, or pass --plain.")
     if not hasattr(config, "workerinput"):
