@@ -84,7 +84,8 @@ class Scheduler:
         backlog = self._giver
         if backlog.has_turn:
             backlog.has_turn = False
-            self._turns.remove(backlog)
+            self._turn = self._turns.index(backlog)  # The turn passes to whichever takes its place.
+            self._turns.pop(self._turn)
         backlog.blocked = True
         job.waits_for = Wait.SLOT
         self._waiting.append((job, backlog))
