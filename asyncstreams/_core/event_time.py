@@ -5,18 +5,33 @@ was told, so it gives the same result whenever it runs. Commits store the stamps
 crash those go first, with the stamps that they had.
 """
 
+from typing import Final
+
 from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._core.inputs import InputQueue
 from asyncstreams._core.job import Job
-from asyncstreams._core.stream_time import StreamTime, channel
+from asyncstreams._core.stream_time import Mark, StreamTime, channel
 from asyncstreams._formats.progress import Period, Progress
 from asyncstreams._formats.stamps import BEHIND, IDLE
+
+_MOST_NEWS: Final = 64
+
+
+class News:
+    """Watermarks from the commits upstream. They stand after `ends` in the repartitioned inputs."""
+
+    def __init__(self, marks: dict[int, Mark], ends: list[int]) -> None:
+        self.marks = marks
+        self.ends = ends
+        self.time = max([time for time, _, _ in marks.values()])
+        self.claims_idle = IDLE in [state for _, state, _ in marks.values()]
 
 
 class EventTime:
     def __init__(self, queues: list[InputQueue]) -> None:
         self.inputs = [queue for queue in queues if not queue.replays]
         self.streams = [queue for queue in self.inputs if queue.is_ordinary and not queue.is_table]
+        self.repartitions = [queue for queue in self.inputs if queue.is_repartition]
         self.queues = sorted(queues, key=lambda queue: not queue.is_table)  # Tables win ties.
         self.recovering = any(queue.recovering for queue in queues)
         self.must_check_upstream = False
@@ -31,11 +46,35 @@ class EventTime:
         )
         self.periods: list[Period] = []  # Of other graces, which every commit must hold.
         self._seen = self.clock.time  # How far the repartitioned inputs have shown event time to be.
+        self._news: list[News] = []  # Oldest first.
+        self._vouching_for: News | None = None
 
     def expect(self, channels: list[int]) -> None:
         """Sets who writes to the repartitioned inputs."""
         self.clock.expect(channels)
         self.must_check_upstream = self.clock.any_idle
+
+    def news_among(self, marks: dict[int, Mark]) -> dict[int, Mark]:
+        """Those that say something else than what the task has heard, unless they are waiting already."""
+        news: dict[int, Mark] = {}
+        for origin, known in self.clock.marks.items():
+            mark = marks.get(origin)
+            if mark is not None and (mark[0] > known[0] or mark[1] != known[1] or mark[2] != known[2]):
+                news[origin] = mark
+        return {} if self._news and self._news[-1].marks == news else news
+
+    def expect_news(self, marks: dict[int, Mark], ends: list[int]) -> None:
+        """Later news says all that earlier news does, so under a long backlog half of it can go."""
+        if len(self._news) >= _MOST_NEWS:
+            self._news = self._news[::2]
+        self._news.append(News(marks, ends))
+
+    def vouch(self, ends: dict[int, int]) -> None:
+        """Takes how far each upstream task must have read to be idle, and then the news that waited for that."""
+        self.clock.vouch(ends)
+        if self._vouching_for is not None:
+            self.clock.hear_all(self._vouching_for.marks)
+            self._vouching_for = None
 
     def opened(self, queue: InputQueue) -> None:
         """Takes note of an internal topic's next record. It goes by its stamp, and a replayed one goes first."""
@@ -56,6 +95,8 @@ class EventTime:
                     return None
             elif best is None or queue.head_time < best.head_time:
                 best = queue
+        if self._news:
+            self._take_news(admits=best is not None)
         return self._with_upstream(best) if self.clock.marks else best
 
     def precedes(self, table: str) -> bool:
@@ -103,6 +144,30 @@ class EventTime:
         if not all(queue.is_open for queue in queues):
             return None
         return min(queues, key=_saved_stamp)
+
+    def _take_news(self, admits: bool) -> None:
+        """Like a watermark in the log, the latest news that the task has reached lets earlier sources go first."""
+        reached = 0
+        while reached < len(self._news) and self._has_reached(self._news[reached]):
+            reached += 1
+        if not reached:
+            return
+        self._seen = max(self._seen, self._news[reached - 1].time)
+        heads = [queue.head_time for queue in self.queues if queue.is_open and not queue.is_repartition]
+        while reached and heads and min(heads) <= self._news[reached - 1].time:
+            reached -= 1
+        if not reached:
+            return
+        news = self._news[reached - 1]
+        del self._news[:reached]
+        if admits and not (news.claims_idle or self.clock.any_idle):
+            self.clock.hear_all(news.marks)
+        else:  # The task also looks at its timers again after a check.
+            self._vouching_for = news
+            self.must_check_upstream = True
+
+    def _has_reached(self, news: News) -> bool:
+        return all(queue.next_offset >= news.ends[at] for at, queue in enumerate(self.repartitions))
 
     def _with_upstream(self, best: InputQueue | None) -> InputQueue | None:
         """Checks who is idle before news is believed, and keeps a source in step with a repartition that lags."""

@@ -11,9 +11,12 @@ in hand arrived.
 
 import zlib
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._formats.stamps import BEHIND, BUSY, IDLE
+
+Mark: TypeAlias = tuple[int, int, int]  # A task's watermark, its state and how far it had read.
 
 _UNHEARD = (MIN_TIME, BEHIND, 0)
 
@@ -24,10 +27,10 @@ def channel(origin: int, topic: str) -> int:
 
 
 class StreamTime:
-    def __init__(self, time: int, high: int, marks: Mapping[int, tuple[int, int, int]]) -> None:
+    def __init__(self, time: int, high: int, marks: Mapping[int, Mark]) -> None:
         self.time = time
         self.high = high  # The greatest timestamp from a source.
-        self.marks = dict(marks)  # For each upstream task: its watermark, its state and how far it had read.
+        self.marks = dict(marks)  # For each upstream task.
         self.any_idle = any(state == IDLE for _, state, _ in marks.values())
         self.upstream = IDLE  # The least state of any upstream task.
         self._ends: dict[int, int] = {}
@@ -60,6 +63,12 @@ class StreamTime:
         self.marks[origin] = (max(known[0], watermark), min(known[1], BUSY) if state is None else state, read)
         if state is not None or known[1] == IDLE or origin == self._laggard:
             self._settle()
+
+    def hear_all(self, marks: dict[int, Mark]) -> None:
+        for origin, (watermark, state, read) in marks.items():
+            if (known := self.marks.get(origin)) is not None:
+                self.marks[origin] = (max(known[0], watermark), state, read)
+        self._settle()
 
     def _settle(self) -> None:
         least = MAX_TIME

@@ -42,6 +42,8 @@ class Progress:
     parked: int = 0
     timers_due: bool = False
     periods: list[Period] = field(default_factory=list)  # Empty unless a deploy has changed a grace.
+    # The task's own, by channel, for the tasks downstream. They are not taken over with the rest.
+    watermarks: dict[int, tuple[int, int, int]] | None = None
 
     @property
     def offset(self) -> int:
@@ -70,6 +72,7 @@ class Summary(msgspec.Struct, array_like=True):
     timers_due: bool
     detail: bytes | Spill
     topic_mark: int = 0  # A checksum of the topic's id, or 0. The first release neither writes nor reads it.
+    watermarks: dict[int, tuple[int, int, int]] | None = None  # Even if empty, it says that the task reads others'.
 
 
 class _Detail(msgspec.Struct, array_like=True):
@@ -105,8 +108,13 @@ def encode_detail(progress: Progress) -> bytes:
 
 
 def encode(progress: Progress, detail: bytes | Spill, topic_mark: int = 0) -> str:
-    fields = [progress.offset, progress.position, progress.unfinished, progress.parked, progress.timers_due, detail]
-    body = msgspec.msgpack.encode([*fields, topic_mark] if topic_mark else fields)
+    fields: list[object] = [progress.offset, progress.position, progress.unfinished, progress.parked]
+    fields += [progress.timers_due, detail]
+    if progress.watermarks is not None:
+        fields += [topic_mark, progress.watermarks]
+    elif topic_mark:
+        fields.append(topic_mark)
+    body = msgspec.msgpack.encode(fields)
     return f"{_PREFIX}{VERSION}:{zlib.crc32(body):08x}:{base64.b64encode(body).decode()}"
 
 

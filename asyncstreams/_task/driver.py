@@ -57,6 +57,7 @@ class TaskDriver:
         self._context = context
         self._capacity = capacity
         self._consumer = consumer
+        self.upstream = Upstream(context.topics.layout, [])
         self._failures = failures
         self._loop = asyncio.get_running_loop()
         self._alarm: asyncio.Handle | None = None
@@ -84,7 +85,7 @@ class TaskDriver:
         task.intake.overflow = self.parking
         joins = any(node.kind == "join" for node in stage.nodes)
         self._copartition = CopartitionCheck(task, context.topics.layout, context.warnings) if joins else None
-        self._announcer = Announcer(context, stage, task, outbox, self.parking)
+        self.announcer = Announcer(context, stage, task, outbox, self.parking)
         self.drift = IdleDrift(context.environment, takeover.starts, task, consumer, background)
         for job in capacity.runners.calling():
             if job.task.id == task.id:
@@ -106,8 +107,8 @@ class TaskDriver:
 
     def follow_layout(self) -> None:
         if event_time := self.task.event_time:
-            self._upstream = Upstream(self._context.topics.layout, [queue.origin.topic for queue in event_time.inputs])
-            event_time.expect(list(self._upstream.channels))
+            self.upstream = Upstream(self._context.topics.layout, [queue.origin.topic for queue in event_time.inputs])
+            event_time.expect(list(self.upstream.channels))
 
     def abandon_calls(self) -> None:
         """Cancels the calls in progress. Their keys stay taken until they have ended."""
@@ -140,11 +141,11 @@ class TaskDriver:
 
     # What a transaction asks.
 
-    def seal(self) -> tuple[dict[Partition, Progress], dict[Partition, list[Outgoing]]]:
+    def seal(self, metadata_limit: int) -> tuple[dict[Partition, Progress], dict[Partition, list[Outgoing]]]:
         """Closes the open commit. Returns the progress and the changelog records that go with the outbox as it is."""
         task = self.task
-        self._announcer.announce()
         cuts = task.cut()
+        self.announcer.announce(cuts, metadata_limit)
         changelogs = task.cache.seal(self._context.environment.wall()) if task.cache else {}
         if self.parking:
             self.parking.stored.sealed()
@@ -206,14 +207,14 @@ class TaskDriver:
 
     async def _vouch(self) -> None:
         context = self._context
-        upstream = self._upstream
+        upstream = self.upstream
         received = {queue: queue.position for queue in self.task.queues}
         partitions = sorted(upstream.partitions)
         ends = await context.outage.outlast(
             lambda: context.broker.end_offsets(partitions, committed=context.reads_committed)
         )
         if event_time := self.task.event_time:
-            event_time.clock.vouch(upstream.to_read(ends))
+            event_time.vouch(upstream.to_read(ends))
         for queue, position in received.items():
             queue.vouched_to = position
 

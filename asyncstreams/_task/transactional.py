@@ -100,7 +100,7 @@ class TransactionalCommitter:
     async def _commit(self) -> None:
         cache = self._driver.task.cache
         state = cache.unsaved if cache else 0
-        cuts, changelogs = self._driver.seal()
+        cuts, changelogs = self._driver.seal(self._limit.characters)
         ends = await self._send(self.outbox.take() | changelogs, state)
         changed = {at: cut for at, cut in cuts.items() if self._in_doubt or cut != self._last.get(at)}
         self._in_doubt = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import product
 
 from asyncstreams._api.durations import MAX_TIME, MIN_TIME
@@ -13,11 +13,17 @@ from asyncstreams._core.outbox import Outbox
 from asyncstreams._core.stream_time import channel
 from asyncstreams._core.task import Task
 from asyncstreams._formats import names, stamps
+from asyncstreams._formats.progress import Progress
 from asyncstreams._formats.stamps import BEHIND, BUSY, IDLE, Watermark
 from asyncstreams._plan import Node, Stage
 from asyncstreams._task.context import WorkerContext
 from asyncstreams._task.parking import Parking
 from asyncstreams._topics.layout import Layout
+
+_JOBS_A_WATERMARK = 8
+# The most commit metadata that a spilled progress takes, and each watermark in it.
+_SUMMARY_CHARACTERS = 128
+_MARK_CHARACTERS = 40
 
 
 class Upstream:
@@ -26,6 +32,7 @@ class Upstream:
     def __init__(self, layout: Layout, topics: list[str]) -> None:
         self.channels: dict[int, tuple[list[Partition], Upstream]] = {}  # To the writer's inputs, and theirs.
         self.partitions: set[Partition] = set()
+        self.writers: set[Partition] = set()  # Whose commits hold the channels' watermarks.
         for stage in layout.plan.stages:
             written = [topic for topic in topics if topic in stage.feeds]
             for unit in layout.units_of(stage) if written else ():
@@ -33,6 +40,7 @@ class Upstream:
                 further = Upstream(layout, inputs)
                 self.partitions |= {*layout.partitions(inputs), *further.partitions}
                 for writer, topic in product(layout.partitions(unit[:1]), written):
+                    self.writers.add(writer)
                     partitions = [Partition(each, writer.number) for each in inputs]
                     self.channels[channel(names.origin(*writer), topic)] = (partitions, further)
 
@@ -46,7 +54,11 @@ class Upstream:
 
 
 class Announcer:
-    """Writes a task's watermarks into every partition of the topics whose readers follow event time."""
+    """Gives a task's watermarks for the topics whose readers follow event time.
+
+    Every commit holds them. They also go into each partition once there have been records enough to pay for that,
+    since a reader with a long backlog cannot use the latest commit until it has caught up.
+    """
 
     def __init__(
         self, context: WorkerContext, stage: Stage, task: Task, outbox: Outbox, parking: Parking | None
@@ -61,23 +73,52 @@ class Announcer:
             if node.kind == "repartition" and node.topic and stage.feeds[node.topic].timed
         }
         self._fed_by_timers = _fed_by_timers(stage)
-        self._said: dict[str, Watermark] = {}
+        self.topics = list(self._lags)
+        self._written: dict[str, dict[Partition, Watermark]] = {topic: {} for topic in self.topics}
+        self._finished_then = 0  # How many jobs the task had finished when it last wrote to every partition.
+        self._old_readers: set[Partition] = set()
 
-    def announce(self) -> None:
-        """Adds the watermarks to the outbox, behind the outputs that they cover."""
+    def serve(self, old_readers: set[Partition]) -> None:
+        """Sets the partitions whose tasks do not read commits, since the first release runs them."""
+        if self.topics and old_readers != self._old_readers:
+            self._old_readers = old_readers
+            self._task.touch()
+
+    def announce(self, cuts: Mapping[Partition, Progress], metadata_limit: int) -> None:
+        """Puts the watermarks in the commit, and where need be in the outbox, behind the outputs that they cover."""
         event_time = self._task.event_time
-        if event_time is None or event_time.recovering:
+        if event_time is None:
             return
-        for topic, lag in self._lags.items():
-            state = self._state(event_time, topic)
-            time = max(MIN_TIME, self._time(event_time) - lag)
-            mark = Watermark(self._task.origin, time, state, _read(event_time) if state == IDLE else 0)
-            if mark != self._said.get(topic):
-                self._said[topic] = mark
-                headers = [(stamps.WATERMARK, stamps.encode_watermark(mark))]
-                now = self._context.environment.wall()
-                partitions = self._context.destinations.get(topic).partitions
-                self._outbox.add([Output(partition, None, None, now, headers) for partition in partitions], 0)
+        marks = {} if event_time.recovering else {topic: self._mark(event_time, topic) for topic in self.topics}
+        fits = metadata_limit >= _SUMMARY_CHARACTERS + _MARK_CHARACTERS * len(self.topics)
+        if fits:
+            for queue in event_time.repartitions:
+                cuts[queue.partition].watermarks = {}
+        if fits and marks:
+            cuts[self._task.id].watermarks = {
+                channel(mark.origin, topic): (mark.time, mark.state, mark.read) for topic, mark in marks.items()
+            }
+        partitions = {topic: self._context.destinations.get(topic).partitions for topic in marks}
+        is_cheap = self._task.finished - self._finished_then >= _JOBS_A_WATERMARK * sum(map(len, partitions.values()))
+        # A run that ends when it has caught up knows by the ends of the topics that their windows have closed.
+        to_all = is_cheap or not fits or self._context.settings.until_caught_up
+        if to_all:
+            self._finished_then = self._task.finished
+        for topic, mark in marks.items():
+            self._write(topic, mark, partitions[topic] if to_all else self._old_readers.intersection(partitions[topic]))
+
+    def _mark(self, event_time: EventTime, topic: str) -> Watermark:
+        state = self._state(event_time, topic)
+        time = max(MIN_TIME, self._time(event_time) - self._lags[topic])
+        return Watermark(self._task.origin, time, state, _read(event_time) if state == IDLE else 0)
+
+    def _write(self, topic: str, mark: Watermark, partitions: Collection[Partition]) -> None:
+        written = self._written[topic]
+        self._written[topic] = dict.fromkeys(partitions, mark)
+        if unaware := sorted(partition for partition in partitions if written.get(partition) != mark):
+            headers = [(stamps.WATERMARK, stamps.encode_watermark(mark))]
+            now = self._context.environment.wall()
+            self._outbox.add([Output(partition, None, None, now, headers) for partition in unaware], 0)
 
     def _time(self, event_time: EventTime) -> int:
         task = self._task

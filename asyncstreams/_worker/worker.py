@@ -40,6 +40,7 @@ from asyncstreams._topics.source_ids import SourceIds
 from asyncstreams._worker import caught_up
 from asyncstreams._worker.global_tables import GlobalTables
 from asyncstreams._worker.membership import Membership
+from asyncstreams._worker.watermarks import WatermarkPoller
 
 log = logging.getLogger("asyncstreams")
 
@@ -64,6 +65,8 @@ class Worker:
         self.tables = GlobalTables(context)
         self.programs: dict[Stage, Program] = {}
         self.membership = Membership(context, self.capacity, self.programs)
+        timed = any(reader.timed for stage in plan.stages for reader in stage.feeds.values())
+        self._watermarks = WatermarkPoller(context, self.membership) if timed else None
         self.tracer: Tracer | None = None
         self.started = asyncio.Event()
         self.patient = True  # Whether running calls get time to finish at the end.
@@ -119,7 +122,9 @@ class Worker:
                 driver.drift.catch_up()
                 if driver.task.dirty:
                     lifecycle.committer.timer.hurry()
-        return any(task.dirty or task.has_turn for task in self.membership.tasks())
+        if any(task.dirty or task.has_turn for task in self.membership.tasks()):
+            return True
+        return self._watermarks is not None and self._watermarks.hurry()
 
     def run_out_of_time(self) -> None:
         """The input has ended for good: every window closes and every event-time timer fires."""
@@ -195,6 +200,8 @@ class Worker:
         stack.push_async_callback(self.membership.member.consumer.close)
         self._chores.start(self._confirm_deploy())
         self._chores.start(self._keep_house())
+        if self._watermarks:
+            self._chores.start(self._watermarks.run())
         if any(stage.stateful for stage in self.plan.stages):
             self._chores.start(self._keep_sweeping(files))
 
