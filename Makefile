@@ -5,6 +5,7 @@ DEV := .venv
 LOWEST := .venv-lowest
 # Installing compiles the core, so it is done again when any source that may be compiled has changed.
 CORE := setup.py asyncstreams/_build.py $(wildcard $(addprefix asyncstreams/,_core/*.py _calls/*.py _operators/*.py _state/*.py))
+CORE += $(addprefix asyncstreams/,_codecs/copies.py _formats/partitioner.py _broker/kafka/packing.py)
 IN_MEMORY := $(addprefix tests/,api event_time flow runtime simulation values)
 # The tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -24,7 +24,10 @@ COMPILED = {
         *("batches", "destination", "fan", "joins", "live", "merge", "process", "repartition", "sinks", "sources"),
         *("stateful", "steps", "tables", "windows"),
     ),
-    "_state": ("cache", "keyed", "timer_index"),
+    "_state": ("cache", "keyed", "timer_index", "values"),
+    "_codecs": ("copies",),
+    "_formats": ("partitioner",),
+    "_broker/kafka": ("packing",),
 }
 
 

@@ -43,9 +43,9 @@ class Caller:
         self._overran = 0.0
         self._context = context
         self._cancelling = cancelling
-        self._copy_context = context.copy
         context.run(_set_scope, Attempt(self, None, None, None))
         self._pristine = context.copy()
+        self._variables = len(context)
 
     def take(self) -> Any:
         """Runs jobs until one has a call, and returns that to be awaited. None means no more to do for now."""
@@ -110,7 +110,8 @@ class Caller:
         self._check_context()
         self.attempt = attempt = Attempt(self, job, step, tenant)
         _set_scope(attempt)
-        self._pristine = self._copy_context()
+        if self._variables > 1:
+            self._pristine = self._context.copy()
         self.scheduler.running += 1
         step.running += 1
         job.waits_for = Wait.CALL
@@ -168,8 +169,9 @@ class Caller:
             self.retired = True
 
     def _check_context(self) -> None:
+        """Where the scope is its only variable, a context can change only by growing."""
         try:
-            if self._context != self._pristine:
+            if len(self._context) != self._variables or (self._variables > 1 and self._context != self._pristine):
                 self.retired = True
         except Exception:  # Some value in it cannot be compared, so it is not the one that was there.
             self.retired = True

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Final
 
-_SLICE: Final = 0.01
+_SLICE = 0.01
 _MAX_OVERRUN: Final = 0.05
 
 

@@ -14,7 +14,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, Final
 from uuid import UUID
 
 import msgspec
@@ -25,11 +25,11 @@ from asyncstreams._codecs.contents import field_names, is_model
 
 Copier = Callable[[Any], Any]
 
-_SCALARS = (str, int, float, bool, bytes, types.NoneType, datetime, date, time, timedelta, Decimal, UUID)
-_IMMUTABLE = frozenset((*_SCALARS, frozenset))
+_SCALARS: Final = (str, int, float, bool, bytes, types.NoneType, datetime, date, time, timedelta, Decimal, UUID)
+_IMMUTABLE: Final = frozenset((*_SCALARS, frozenset))
 _MAX_CLASSES = 4096  # A program may make classes without end.
 _all_immutable = _IMMUTABLE.issuperset
-_copiers: dict[type, Copier] = {}
+_copiers: Final[dict[type, Copier]] = {}
 
 
 def detached(value: Any) -> Any:

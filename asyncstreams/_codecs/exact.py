@@ -14,7 +14,7 @@ from typing import Any
 from asyncstreams._codecs.annotations import Parts, is_pydantic, mentioned, take_apart
 from asyncstreams._codecs.changes import Change, Harm, equal, reason, unreadable, worst_change
 from asyncstreams._codecs.choice import codec_for
-from asyncstreams._codecs.codec import Codec, Decode, Encode
+from asyncstreams._codecs.codec import Codec, Decode
 from asyncstreams._codecs.json import encode_json, pydantic_adapter
 from asyncstreams._codecs.spelling import encode_in_full, plain_for_pydantic, plain_in_full
 from asyncstreams._formats import Unreadable
@@ -29,23 +29,27 @@ def exact_codec(annotation: Any, topic: str, what: str, *, is_key: bool = False)
     if bare is str or bare is bytes:
         return codec
     checked = _RoundTrip(codec, parts, what, is_key).encode
-    encode = _unless_int(checked) if bare is int else checked
-    return Codec(codec.name, codec.decode, encode, nullable=codec.nullable)
+    return Codec(codec.name, codec.decode, checked, nullable=codec.nullable)
 
 
-def state_codec(annotation: Any, topic: str, store: str) -> Codec:
+def state_codec(annotation: Any, topic: str, store: str) -> "StateCodec":
     """The codec of what a store, total, window or join keeps."""
-    return StateCodec(exact_codec(annotation, topic, f"The value for {store}"), store)
+    codec = StateCodec(exact_codec(annotation, topic, f"The value for {store}"), store)
+    parts = take_apart(annotation)
+    codec.holds_ints = parts.serde is None and parts.constrained is int
+    return codec
 
 
 class StateCodec(Codec):
     """Stored bytes that do not decode are no fault of the record that needs them, so they stop the app."""
 
-    __slots__ = ("_store",)
+    __slots__ = ("_store", "holds_ints")
 
     def __init__(self, codec: Codec, store: str) -> None:
         self._store = store
         super().__init__(codec.name, self._blaming_store(codec), codec.encode, nullable=codec.nullable)
+        self.quick_decode = codec.quick_decode
+        self.holds_ints = False  # Whether an `int` is written as JSON, and needs no check.
 
     def load(self, data: bytes | None) -> Any:
         if data is None and not self.nullable:
@@ -53,15 +57,9 @@ class StateCodec(Codec):
         return super().load(data)
 
     def _blaming_store(self, codec: Codec) -> Decode:
-        quick, thorough = codec.quick_decode, codec.decode
-
         def decode(data: bytes) -> Any:
             try:
-                return quick(data)
-            except Exception:
-                pass
-            try:
-                return thorough(data)
+                return codec.decode(data)
             except Exception as error:
                 raise self._unreadable(reason(error)) from None
 
@@ -77,13 +75,6 @@ class StateCodec(Codec):
 def is_own_serde(serde: Any) -> bool:
     """Whether the user wrote it."""
     return serde is not None and not getattr(serde, "__module__", "").startswith("asyncstreams.")
-
-
-def _unless_int(checked: Encode) -> Encode:
-    def encode(value: Any) -> bytes:
-        return encode_json(value) if type(value) is int else checked(value)
-
-    return encode
 
 
 class _RoundTrip:

@@ -122,9 +122,19 @@ class InputQueue:
             raise Unreadable(f"{self.partition} at offset {record.offset}: {error}") from None
 
     def _job_for(self, task: Owner, record: Incoming) -> Job:
-        item = Item(record.value, record.key, self.key_codec, record.timestamp, record.headers)
-        lane = self.lane_of(item.key)
-        return Job(task, self.origin, record, self.source, item, lane, self.tracker.unfinished, record.offset)
+        key = record.key
+        value = record.value
+        size = (0 if key is None else len(key)) + (0 if value is None else len(value))
+        if headers := record.headers:
+            size += sum(len(name) + len(data or b"") for name, data in headers)
+        else:
+            headers = ()  # An empty list would live on in the outbox.
+        item = Item(value, key, self.key_codec, record.timestamp, headers)
+        job = Job(
+            task, self.origin, record, self.source, item, self.lane_of(key), self.tracker.unfinished, record.offset
+        )
+        job.size = size
+        return job
 
     def _open_stamped(self, task: Owner, record: Incoming) -> Job | None:
         name, data = record.headers[-1] if record.headers else ("", None)

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from asyncstreams._api.durations import MIN_TIME
+from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._codecs import Pending
 from asyncstreams._core.event_time import EventTime
 from asyncstreams._core.inputs import InputQueue
@@ -137,6 +137,7 @@ class Intake:
             self._load([key, *index.soonest(time, _KEYS_A_LOAD)])
             return None
         index.pop()
+        state.noted_due = MAX_TIME
         queue = self.queues[0]
         item = Item(None, key, queue.key_codec, now, ())
         job = Job(task, task.id, None, None, item, queue.lane_of(key), timers.firing, timers.next_entry())

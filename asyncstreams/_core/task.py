@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from asyncstreams._broker.protocol import Incoming, Partition
+from asyncstreams._broker.protocol import Partition
 from asyncstreams._codecs import Pending
 from asyncstreams._core.buffer import BufferShare
 from asyncstreams._core.event_time import EventTime
@@ -312,8 +312,6 @@ class Task(Owner):
         job.listed = True
         job.ledger[job.entry] = job
         job.since = self._now()
-        if job.record is not None:
-            job.size = size_of(job.record)
         self.buffer.add(job)
 
     def _make_ready(self, job: Job) -> None:
@@ -341,12 +339,12 @@ class Task(Owner):
             self._tracer.end(job)
         if job.outputs:
             self._outbox.add(job.outputs, job.output_size)
-        if job.state is None or job.key is None or self.cache is None:
+        if job.state is None or self.cache is None:
             return
         if job.undo:
-            self.cache.commit(job.key, job.state, job.undo)
+            self.cache.commit(job.state, job.undo)
             self.relieve_cache(self.cache)
-        if self.timers is not None and self.cache.note_dues(job.key, job.state):
+        if self.timers is not None and self.cache.note_dues(job.state):
             self.wake()
 
     def _release_lane(self, job: Job) -> None:
@@ -365,12 +363,3 @@ class Task(Owner):
 def _waits_briefly(job: Job) -> bool:
     """Any other wait may never end, so it delays only its own key, even where order is kept."""
     return job.waits_for is not Wait.BREAKER and (job.retries is None or not job.retries.is_long)
-
-
-def size_of(record: Incoming) -> int:
-    key = record.key
-    value = record.value
-    size = (0 if key is None else len(key)) + (0 if value is None else len(value))
-    if headers := record.headers:
-        size += sum(len(name) + len(data or b"") for name, data in headers)
-    return size

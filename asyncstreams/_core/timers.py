@@ -56,7 +56,7 @@ class Timers:
         if slot is None:
             return job
         store = self.cache.stores[split(slot)[0]]
-        row = state.rows[slot]
+        row = state.row(slot)
         _, clock, due = row
         state.put(store, slot, None)
         item = Item(Due(slot, row), job.key, store.key_codec, due, ())

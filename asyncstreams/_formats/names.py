@@ -1,6 +1,5 @@
-"""The names of internal topics and transactional ids, the ids of records, and the partition of a key."""
+"""The names of internal topics and transactional ids, and the ids of records."""
 
-import struct
 from hashlib import blake2b
 
 
@@ -70,17 +69,3 @@ def row_id(topic: str, partition: int, key: bytes, slot: bytes, value: bytes) ->
     """The id of what follows when a stored row falls due. `topic` is the row's changelog."""
     head = f"{topic} {partition} {len(key)} {len(slot)} ".encode()
     return blake2b(head + key + slot + value, digest_size=16).digest()
-
-
-def murmur2(key: bytes) -> int:
-    """The hash that Java's default partitioner takes modulo the partition count."""
-    size = len(key)
-    words = size >> 2
-    state = 0x9747B28C ^ size
-    for word in struct.unpack_from(f"<{words}I", key):
-        word = word * 0x5BD1E995 & 0xFFFFFFFF
-        state = (state * 0x5BD1E995 ^ (word ^ word >> 24) * 0x5BD1E995) & 0xFFFFFFFF
-    if size & 3:
-        state = (state ^ int.from_bytes(key[words << 2 :], "little")) * 0x5BD1E995 & 0xFFFFFFFF
-    state = (state ^ state >> 13) * 0x5BD1E995 & 0xFFFFFFFF
-    return int(state ^ state >> 15) & 0x7FFFFFFF

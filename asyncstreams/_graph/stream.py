@@ -348,7 +348,9 @@ class WindowedStream(Generic[K, V]):
         """Starts each window at `factory()`, and folds with `add(total, value)`. Sessions also need `merge`."""
         if isinstance(self._shape, Session):
             require_plain(merge, f"Sessions can grow together, so merge= of {name}")
-        return self._add("aggregate", name, accumulators.aggregating(name, factory, add, value)._replace(merge=merge))
+        accumulator = accumulators.aggregating(name, factory, add, value)
+        accumulator.merge = merge
+        return self._add("aggregate", name, accumulator)
 
     def late(self) -> Stream[K, V]:
         """The records that came after all their windows had closed."""

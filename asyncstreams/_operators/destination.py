@@ -2,24 +2,15 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import cache
 
 from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers, Partition
 from asyncstreams._core.job import Job, Output
-from asyncstreams._formats.names import murmur2
+from asyncstreams._formats.partitioner import partition_of
 
 log = logging.getLogger("asyncstreams")
 
 _HOUR = 3_600_000
-_MAX_KEYS = 150_000
-_LONGEST_KEY = 128
-
-
-@cache
-def _placements(partitions: int) -> dict[bytes | None, int]:
-    """Remembers the partitions of recent keys, for all topics of one size. Hashing in Python is slow."""
-    return {}
 
 
 def headers_size(headers: Headers) -> int:
@@ -58,19 +49,20 @@ class Destination:
         self._most_ahead, self._ahead_setting = _timestamp_limit(config, "after")
         self._most_behind, self._behind_setting = _timestamp_limit(config, "before")
         self._retention = _retention(config)
-        self.earliest, self.latest = 0, -1  # Timestamps between these need no closer look.
+        self.earliest = 0  # Timestamps between these two need no closer look.
+        self.latest = -1
 
     def resize(self, partitions: int) -> None:
         self.partitions = [Partition(self.topic, number) for number in range(partitions)]
-        self.placed = _placements(partitions)
 
     def send(self, job: Job, key: bytes | None, value: bytes | None, timestamp: int, headers: Headers) -> None:
         """Adds a record to the job's outputs."""
         size = RECORD_OVERHEAD if value is None else RECORD_OVERHEAD + len(value)
-        if key is not None:
+        if key is None:
+            number = self._place_keyless(job)
+        else:
+            number = partition_of(key, len(self.partitions))
             size += len(key)
-        if (number := self.placed.get(key)) is None:
-            number = self.place(job, key)
         if headers:
             size += headers_size(headers)
         if size > self.limit:
@@ -82,17 +74,6 @@ class Destination:
             timestamp = self._checked(timestamp)
         job.outputs.append(Output(self.partitions[number], key, value, timestamp, headers))
         job.output_size += size
-
-    def place(self, job: Job, key: bytes | None) -> int:
-        """The partition of a key that is not in `placed`."""
-        if key is None:
-            return self._place_keyless(job)
-        number = murmur2(key) % len(self.partitions)
-        if len(key) <= _LONGEST_KEY:
-            if len(self.placed) >= _MAX_KEYS:
-                self.placed.clear()
-            self.placed[key] = number
-        return number
 
     def _place_keyless(self, job: Job) -> int:
         if self._compacted:

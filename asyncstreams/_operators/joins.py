@@ -7,7 +7,7 @@ A late record is counted, but as in Kafka Streams it is not dropped: it meets th
 Which those are is judged by its stamp, so it does not matter how far behind the sweeping is.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from asyncstreams._codecs import detached, state_codec
 from asyncstreams._core.job import ROOT, Item, Job, Operator
@@ -32,7 +32,9 @@ class JoinShape(NamedTuple):
 class JoinSide(Expiring):
     """`side` is 0 for the left and 1 for the right. Either can expire the rows of both."""
 
-    late_warning = "Step %s got a late record, %g s behind event time (%d so far). Raise grace, or matches are missed."
+    late_warning: ClassVar[str] = (
+        "Step %s got a late record, %g s behind event time (%d so far). Raise grace, or matches are missed."
+    )
 
     def __init__(self, context: OperatorContext, shape: JoinShape, side: int) -> None:
         super().__init__(context, shape.name)
@@ -84,7 +86,7 @@ class JoinSide(Expiring):
         return state.between(other + ordered(earliest), other + ordered(timestamp + self._within + 1))
 
     def _match(self, job: Job, item: Item, state: KeyState, slot: bytes, own_id: bytes) -> Item:
-        partner = rows.unpack_join(state.rows[slot][0])
+        partner = rows.unpack_join(state.row(slot)[0])
         if partner.owed:
             self._keep(job, state, slot, JoinRow(partner.value, [], owed=False))
         other = (self._codecs[1 - self._side].load(partner.value), slot[-_ID_SIZE:])

@@ -25,6 +25,7 @@ from asyncstreams._operators.remote import run_remotely, snapshot
 from asyncstreams._operators.stateful import check_size, state_of, write
 from asyncstreams._operators.steps import Step
 from asyncstreams._state.keyed import StoreInfo
+from asyncstreams._state.values import StoredValues
 
 log = logging.getLogger("asyncstreams")
 
@@ -32,7 +33,7 @@ log = logging.getLogger("asyncstreams")
 class BoundStore:
     def __init__(self, declared: Store[Any], store: StoreInfo) -> None:
         self.store = store
-        self.codec = state_codec(declared._type, store.topic, declared._name)
+        self.codec = StoredValues(state_codec(declared._type, store.topic, declared._name))
         self.ttl = None if declared._ttl is None else max(1, round(declared._ttl * 1000))
 
     def read(self, found: dict[bytes, Row], time: int) -> Any:
@@ -216,7 +217,7 @@ class _LiveValue(KeyValue[Any]):
     def get(self, default: Any = None) -> Any:
         slot = self._store.prefix
         writes = self._context._writes
-        row = writes[slot][1] if writes and slot in writes else state_of(self._job).rows.get(slot)
+        row = writes[slot][1] if writes and slot in writes else state_of(self._job).get(slot)
         if row is None or (row[1] and row[2] <= self._job.stamp):
             return default
         try:
@@ -226,8 +227,7 @@ class _LiveValue(KeyValue[Any]):
             raise
 
     def set(self, value: Any) -> None:
-        codec = self._bound.codec
-        data = codec.dump(None) if value is None else codec.encode(value)
+        data = self._bound.codec.dump(value)
         if data is None:
             self.delete()
         elif self._bound.ttl is None:

@@ -1,7 +1,8 @@
 """What the operators that keep rows have in common."""
 
+from typing import ClassVar
+
 from asyncstreams._api.errors import Reject
-from asyncstreams._codecs import Codec
 from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._core.timers import Due
 from asyncstreams._formats.rows import Row
@@ -42,8 +43,9 @@ def write(job: Job, state: KeyState, store: StoreInfo, slot: bytes, row: Row | N
 class Stateful(Operator):
     """An operator with one store, named after it. `update` writes rows as it goes and forks items only at its end."""
 
-    codec: Codec
-    late_warning = "Step %s left out a late record, %g s behind event time (%d so far). Raise grace to count it."
+    late_warning: ClassVar[str] = (
+        "Step %s left out a late record, %g s behind event time (%d so far). Raise grace to count it."
+    )
 
     def __init__(self, context: OperatorContext, name: str | None = None) -> None:
         super().__init__(*context.identity)
@@ -102,7 +104,7 @@ class OnDue(Operator):
             job.roll_back(kept)
             raise
         # The window has closed even if its result is skipped further on, so nothing is left to undo.
-        job.undo = [(store, slot, state.rows.get(slot)) for store, slot, _ in job.undo or ()]
+        job.undo = [(store, slot, state.get(slot)) for store, slot, _ in job.undo or ()]
         return following
 
 

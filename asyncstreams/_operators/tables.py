@@ -1,7 +1,7 @@
 """Tables: running aggregates, topics read as tables, and the joins that look them up."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncstreams._codecs import Codec, StateCodec, codec_for, detached, state_codec
 from asyncstreams._core.job import Item, Job, Operator
@@ -11,18 +11,27 @@ from asyncstreams._operators.misses import Misses
 from asyncstreams._operators.stateful import Expiring, Stateful, write
 from asyncstreams._plan import Input, Node, Stage
 from asyncstreams._state.keyed import KeyState
+from asyncstreams._state.values import StoredValues
 
 _END = b"\xff" * 9  # Above every sub that holds a time.
 
 
-class Accumulator(NamedTuple):
+class Accumulator:
     """How values fold into a total. Without `start`, the first value is the first total."""
 
-    start: Callable[[], Any] | None
-    add: Callable[[Any, Any], Any]
-    merge: Callable[[Any, Any], Any] | None
-    type: Any
-    reads_values: bool = True
+    def __init__(
+        self,
+        start: Callable[[], Any] | None,
+        add: Callable[[Any, Any], Any],
+        merge: Callable[[Any, Any], Any] | None,
+        type: Any,
+        reads_values: bool = True,
+    ) -> None:
+        self.start = start
+        self.add = add
+        self.merge = merge
+        self.type = type
+        self.reads_values = reads_values
 
     def own(self, value: Any) -> Any:
         """The value for one of several totals. `add` may change it, or make it a part of the total."""
@@ -31,19 +40,19 @@ class Accumulator(NamedTuple):
     def first(self, value: Any) -> Any:
         return value if self.start is None else self.add(self.start(), value)
 
-    def fold(self, codec: Codec, stored: bytes | None, value: Any) -> Any:
+    def fold(self, codec: StoredValues, stored: bytes | None, value: Any) -> Any:
         return self.first(value) if stored is None else self.add(codec.decode(stored), value)
 
 
 class Aggregate(Stateful):
     def __init__(self, context: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(context)
-        self.codec = state_codec(accumulator.type, self.store.topic, self.store.name)
-        self._fold = accumulator.fold
+        self.codec = StoredValues(state_codec(accumulator.type, self.store.topic, self.store.name))
+        self._accumulator = accumulator
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
-        row = state.rows.get(self.prefix)
-        total = self._fold(self.codec, row[0] if row else None, item.value)
+        row = state.get(self.prefix)
+        total = self._accumulator.fold(self.codec, row[0] if row else None, item.value)
         data = self.codec.dump(total)
         write(job, state, self.store, self.prefix, None if data is None else (data, NO_CLOCK, 0))
         item.value = total
@@ -89,14 +98,15 @@ class TopicTable(Expiring):
         return None
 
     def read(self, rows: dict[bytes, Row], time: int) -> object:
-        data = _value_in(rows, self.prefix, max((slot for slot in rows if slot.startswith(self.prefix)), default=None))
+        last = max([slot for slot in rows if slot.startswith(self.prefix)], default=self.prefix)
+        data = _value_in(rows.get(last), self.prefix, last)
         return None if data is None else self.codec.decode(data)
 
 
-def _value_in(rows: dict[bytes, Row], prefix: bytes, slot: bytes | None) -> bytes | None:
-    if slot is None or not slot.startswith(prefix) or slot not in rows:
+def _value_in(row: Row | None, prefix: bytes, slot: bytes | None) -> bytes | None:
+    if row is None or slot is None or not slot.startswith(prefix):
         return None
-    data = rows[slot][0]
+    data = row[0]
     return data if slot == prefix else data[1:] if data else None
 
 
@@ -144,7 +154,7 @@ class TableJoin(Lookup):
         if (state := job.state) is None:
             return None
         slot = state.before(self._prefix + ordered(job.stamp + 1)) if self._versioned else self._prefix
-        return _value_in(state.rows, self._prefix, slot)
+        return _value_in(None if slot is None else state.get(slot), self._prefix, slot)
 
     def miss(self, job: Job, item: Item) -> None:
         self.missed += 1
@@ -152,7 +162,7 @@ class TableJoin(Lookup):
         if misses is None or misses.warned or job.state is None or job.key is None:
             return
         later = job.state.between(self._prefix + ordered(job.stamp + 1), self._prefix + _END) if self._versioned else []
-        if any(job.state.rows[slot][0] for slot in later) or job.task.precedes(misses.topic):
+        if any(job.state.row(slot)[0] for slot in later) or job.task.precedes(misses.topic):
             misses.warn(self.name)
         else:
             misses.note(self.name, job.key, item.timestamp)

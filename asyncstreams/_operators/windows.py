@@ -4,9 +4,7 @@ The three shapes differ in which rows a record goes into. Each has three outputs
 result, and the records that came too late for any window.
 """
 
-from datetime import datetime
-from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 from asyncstreams._api.durations import utc
 from asyncstreams._api.record import Windowed
@@ -19,8 +17,10 @@ from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.stateful import Expiring, write
 from asyncstreams._operators.tables import Accumulator
 from asyncstreams._state.keyed import KeyState
+from asyncstreams._state.values import StoredValues
 
 CHANGES, FINAL, LATE = range(3)
+_WINDOWS_KEPT: Final = 16_384
 Shape = Hopping | Sliding | Session
 
 
@@ -31,13 +31,15 @@ class Windows(Expiring):
 
     def __init__(self, context: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(context)
-        self.codec = state_codec(accumulator.type, self.store.topic, self.store.name)
+        self.codec = StoredValues(state_codec(accumulator.type, self.store.topic, self.store.name))
         self.accumulator = accumulator
         self.final: Operator | None = None
         self.too_late: Operator | None = None
 
     def connect(self, ports: list[Operator | None]) -> None:
-        self.next, self.final, self.too_late = ports
+        self.next = ports[CHANGES]
+        self.final = ports[FINAL]
+        self.too_late = ports[LATE]
 
     def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes] | None:
         """The start, end and stored total of a row that is a window."""
@@ -47,7 +49,8 @@ class Windows(Expiring):
         if self.final is None or (window := self.contents(slot, row)) is None:
             return None
         start, end, data = window
-        item.value, item.timestamp = Windowed(utc(start), utc(end), self.codec.decode(data)), end - self.before_end
+        item.value = Windowed(utc(start), utc(end), self.codec.decode(data))
+        item.timestamp = end - self.before_end
         # A window closes once, so its id leaves out the total, which a rerun may fold in another order.
         job.seed = names.row_id(self.store.topic, job.task.number, job.key or b"", slot, b"")
         return self.final
@@ -70,53 +73,66 @@ class Windows(Expiring):
         return self.codec.encode(total)
 
 
+class _Window:
+    """What is the same for every record of one hopping window."""
+
+    def __init__(self, windows: Windows, start: int, end: int, grace: int) -> None:
+        self.slot = windows.prefix + ordered(end)
+        self.due = end + grace + windows.lag
+        self.start = utc(start)
+        self.end = utc(end)
+        self.branch = b"%s%d" % (windows.tag, start)
+
+
 class HoppingWindows(Windows):
     before_end = 1
 
     def __init__(self, context: OperatorContext, accumulator: Accumulator, shape: Hopping) -> None:
         super().__init__(context, accumulator)
-        self._size, self._step, self._grace = shape._size, shape._step, shape._grace
-        self._fold_in = accumulator.add
-        self._about = lru_cache(1024)(self._work_out)
+        self._size = shape._size
+        self._step = shape._step
+        self._grace = shape._grace
+        self._windows: dict[int, _Window] = {}
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
-        timestamp, size, step = item.timestamp, self._size, self._step
+        timestamp = item.timestamp
+        size = self._size
+        step = self._step
         last = timestamp - timestamp % step
         stamp = self.closed_by(job, item, job.stamp) if self.store.raised else job.stamp
         closed = stamp - self.lag - self._grace - size  # The start of the latest window that has closed.
         if last <= closed:
             return self.miss(job, item)
         if size == step:
-            item.value, branch = self._add(job, item.value, state, last)
-            item.path += branch
+            window = self._window(last)
+            item.value = self._add(job, item.value, state, window)
+            item.path += window.branch
             return self.next
         before = max(closed, timestamp - size, -1)
         starts = range(before - before % step + step, last + 1, step)
-        changes = [self._add(job, self.accumulator.own(item.value), state, start) for start in starts]
-        for value, branch in changes:
-            job.fork(self.next, item.child(value, branch))
+        windows = [self._window(start) for start in starts]
+        changes = [self._add(job, self.accumulator.own(item.value), state, window) for window in windows]
+        for window, change in zip(windows, changes, strict=True):
+            job.fork(self.next, item.child(change, window.branch))
         return None
 
     def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes]:
         end = number_at(slot, len(self.prefix))
         return end - self._size, end, row[0]
 
-    def _add(self, job: Job, value: Any, state: KeyState, start: int) -> tuple[Windowed[Any], bytes]:
-        slot, due, opens, ends, branch = self._about(start)
-        row = state.rows.get(slot)
-        total = self._fold_in(self.codec.decode(row[0]), value) if row else self.accumulator.first(value)
-        write(job, state, self.store, slot, (self.dump(total), EVENT, due))
-        return Windowed(opens, ends, total), branch
+    def _window(self, start: int) -> _Window:
+        window = self._windows.get(start)
+        if window is None:
+            if len(self._windows) >= _WINDOWS_KEPT:
+                self._windows.clear()
+            window = self._windows[start] = _Window(self, start, start + self._size, self._grace)
+        return window
 
-    def _work_out(self, start: int) -> tuple[bytes, int, datetime, datetime, bytes]:
-        end = start + self._size
-        return (
-            self.prefix + ordered(end),
-            end + self._grace + self.lag,
-            utc(start),
-            utc(end),
-            b"%s%d" % (self.tag, start),
-        )
+    def _add(self, job: Job, value: Any, state: KeyState, window: _Window) -> Any:
+        row = state.get(window.slot)
+        total = self.accumulator.fold(self.codec, None if row is None else row[0], value)
+        write(job, state, self.store, window.slot, (self.dump(total), EVENT, window.due))
+        return Windowed(window.start, window.end, total)
 
 
 class SessionWindows(Windows):
@@ -134,7 +150,7 @@ class SessionWindows(Windows):
         touched = []
         slot = state.after(self.prefix + ordered(lowest))
         while slot is not None and slot.startswith(self.prefix):
-            first, last, data = self.contents(slot, state.rows[slot])
+            first, last, data = self.contents(slot, state.row(slot))
             if first > timestamp + self._gap:
                 break
             touched.append((slot, data))
@@ -164,7 +180,8 @@ class SessionWindows(Windows):
 
 
 # The first byte of a sliding window's row. The total follows, unless it is empty.
-_FILLED, _REAL = 1, 2
+_FILLED: Final = 1
+_REAL: Final = 2
 
 
 class SlidingWindows(Windows):
@@ -185,20 +202,20 @@ class SlidingWindows(Windows):
         stamp = self.closed_by(job, item, job.stamp) if self.store.raised else job.stamp
         first = max(enters, stamp - self._open_for + 1)  # The end of the earliest open window that can hold it.
         low, high = self.prefix + ordered(first), self.prefix + ordered(leaves)
-        if first > enters and not any(state.rows[slot][0][0] & _REAL for slot in state.between(low, high)):
+        if first > enters and not any(state.row(slot)[0][0] & _REAL for slot in state.between(low, high)):
             return self.miss(job, item)
         opened = self._split(job, state, leaves, _REAL)
         self._split(job, state, first, _REAL if first == enters else 0)
         changes = []
         for slot in state.between(low, high):
-            data, _, due = state.rows[slot]
+            data, _, due = state.row(slot)
             stored = data[1:] if data[0] & _FILLED else None
             total = self.accumulator.fold(self.codec, stored, self.accumulator.own(item.value))
             write(job, state, self.store, slot, (bytes([data[0] | _FILLED]) + self.dump(total), EVENT, due))
             if data[0] & _REAL:
                 end = number_at(slot, len(self.prefix))
                 changes.append((end - self._size, end, total))
-        if opened and (window := self.contents(high, state.rows[high])):  # Newer records came first, and are in it.
+        if opened and (window := self.contents(high, state.row(high))):  # Newer records came first, and are in it.
             changes.append((window[0], window[1], self.codec.decode(window[2])))
         self.changed(job, item, changes)
         return None
@@ -217,13 +234,13 @@ class SlidingWindows(Windows):
     def _split(self, job: Job, state: KeyState, end: int, real: int) -> bool:
         """Makes sure that a step starts at `end`, and says whether that changed anything."""
         slot = self.prefix + ordered(end)
-        if (row := state.rows.get(slot)) is not None:
+        if (row := state.get(slot)) is not None:
             data = row[0]
             if data[0] & real == real:
                 return False
         else:
             previous = self._before(state, slot)
-            data = b"\0" if previous is None else state.rows[previous][0]
+            data = b"\0" if previous is None else state.row(previous)[0]
         write(job, state, self.store, slot, (bytes([data[0] & _FILLED | real]) + data[1:], EVENT, end + self._open_for))
         return True
 

@@ -28,11 +28,23 @@ class StateCache:
         self.max_unsaved = self.budget
         self.size = 0
         self.unsaved = 0  # Bytes that the open commit keeps in memory.
-        self.open: Changes = {}
+        self._open: Changes = {}
+        self._changed: list[KeyState] = []  # The keys that hold a row of the open commit themselves.
         self.sealed: Changes = {}
         self._version = 1
         self._saved = 0
         self._evict_above = 0
+
+    @property
+    def open(self) -> Changes:
+        """The rows of the open commit."""
+        for state in self._changed:
+            if state.changed_slot:
+                self._open[state.key, state.changed_slot] = state.changed_row
+                state.changed_slot = b""
+                state.changed_row = (b"", 0, 0)
+        self._changed = []
+        return self._open
 
     def find(self, key: bytes) -> KeyState | None:
         """The key's state, unless it must be loaded first."""
@@ -41,47 +53,47 @@ class StateCache:
             if self.size > self.budget:
                 self.complete = False
                 return None
-            state = self._adopt(key, KeyState())
+            state = self._adopt(KeyState(key))
         return state
 
     def fill(self, keys: list[bytes], found: list[tuple[bytes, bytes, Row]]) -> None:
         """Takes in keys that were missing, with all the rows that the disk has of them."""
-        loaded = {key: KeyState() for key in keys if key not in self.keys}
+        loaded = {key: KeyState(key) for key in keys if key not in self.keys}
         for key, slot, row in found:
             if key in loaded:
                 loaded[key].put(self.stores[split(slot)[0]], slot, row)
-        for key, state in loaded.items():
-            self._adopt(key, state)
+        for state in loaded.values():
+            self._adopt(state)
 
-    def commit(self, key: bytes, state: KeyState, undo: Undo) -> None:
+    def commit(self, state: KeyState, undo: Undo) -> None:
         """Adds the rows that a finished job changed to the open commit."""
-        before = len(self.open)
         for _, slot, _ in undo:
-            self.open[key, slot] = state.rows.get(slot)
+            self._note_change(state, slot, state.get(slot))
         grown = state.size - state.counted
         state.counted = state.size
         self.size += grown
         if state.version != self._version:
             state.version = self._version
             self.unsaved += min(state.size, self.budget >> 4)
-        self.unsaved += (len(self.open) - before) * ROW_COST + max(grown, 0)
+        self.unsaved += max(grown, 0)
 
-    def note_dues(self, key: bytes, state: KeyState) -> bool:
+    def note_dues(self, state: KeyState) -> bool:
         """Lists the key under its first due time on each clock. Says whether it has any."""
-        if state.due != MAX_TIME:
-            self.timers.note(key, state.due)
+        if state.due != state.noted_due:
+            state.noted_due = state.due
+            self.timers.note(state.key, state.due)
         if state.wall_due != MAX_TIME:
-            self.wall_timers.note(key, state.wall_due)
+            self.wall_timers.note(state.key, state.wall_due)
         return state.due != MAX_TIME or state.wall_due != MAX_TIME
 
     def write_cold(self, key: bytes, slot: bytes, row: Row | None) -> None:
-        self.open[key, slot] = row
+        self._open[key, slot] = row
         self.unsaved += ROW_COST + (0 if row is None else len(row[0]))
 
     def seal(self, now: int) -> dict[str, list[Outgoing]]:
         """Closes the open commit, and returns its changelog records by topic."""
         self.sealed = self.open
-        self.open = {}
+        self._open = {}
         self.unsaved = 0
         self._version += 1
         records: dict[str, list[Any]] = {}
@@ -121,9 +133,24 @@ class StateCache:
             del self.keys[key]
         self._evict_above = self.size + self.budget // 4
 
-    def _adopt(self, key: bytes, state: KeyState) -> KeyState:
-        state.size += len(key)
+    def _note_change(self, state: KeyState, slot: bytes, row: Row | None) -> None:
+        """What the key holds itself is newer than anything in `_open` under the same slot."""
+        if row is not None and not state.changed_slot:
+            state.changed_slot = slot
+            self._changed.append(state)
+            self.unsaved += ROW_COST
+        if slot == state.changed_slot:
+            if row is not None:
+                state.changed_row = row
+                return
+            state.changed_slot = b""
+        before = len(self._open)
+        self._open[state.key, slot] = row
+        self.unsaved += (len(self._open) - before) * ROW_COST
+
+    def _adopt(self, state: KeyState) -> KeyState:
+        state.size += len(state.key)
         state.counted = state.size
         self.size += state.size
-        self.keys[key] = state
+        self.keys[state.key] = state
         return state

@@ -12,7 +12,7 @@ from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._formats.rows import EVENT, WALL, Row
 
 # Rough sizes in memory, for the cache's budget.
-KEY_COST: Final = 400
+KEY_COST: Final = 200
 ROW_COST: Final = 130
 COLD: Final = b"\xff"
 
@@ -49,41 +49,65 @@ _Dues: TypeAlias = list[tuple[int, int, bytes]]
 
 
 class KeyState:
-    size: int = KEY_COST
-    counted: int = 0  # `size` as the cache last saw it.
-    version: int = 0  # The commit that holds its last write.
-    users: int = 0  # The unfinished jobs that hold it.
-    pinned: int = 0  # What the buffer counts for it meanwhile.
+    """Most keys have one row, which is kept in this object: each further object would be a miss in the CPU's cache."""
+
+    _slot: bytes = b""  # Of that row, or empty.
+    _row: Row = (b"", 0, 0)
+    _others: dict[bytes, Row] | None = None
+    order: list[bytes] | None = None  # The sorted slots, once something has scanned them.
     due: int = MAX_TIME  # No row falls due on the event clock before this.
     wall_due: int = MAX_TIME
+    size: int = KEY_COST
+
+    # The cache's notes.
+    counted: int = 0  # `size` as it last saw it.
+    version: int = 0  # The commit that holds its last write.
+    changed_slot: bytes = b""  # A row that the open commit holds, or empty.
+    changed_row: Row = (b"", 0, 0)
+    noted_due: int = MAX_TIME  # `due` as the timer index was last told it.
+    users: int = 0  # The unfinished jobs that hold it.
+    pinned: int = 0  # What the buffer counts for it meanwhile.
+
     # Heaps of (due, rank, slot). An entry may be early or orphaned, so that moving a row's time on costs nothing.
     dues: _Dues | None = None
     wall_dues: _Dues | None = None
-    order: list[bytes] | None = None  # The sorted slots, once something has scanned them.
 
-    def __init__(self) -> None:
-        self.rows: dict[bytes, Row] = {}
+    def __init__(self, key: bytes) -> None:
+        self.key = key
 
-    def put(self, shelf: StoreInfo, slot: bytes, row: Row | None) -> Row | None:
+    @property
+    def rows(self) -> dict[bytes, Row]:
+        """A copy of all of them."""
+        return ({self._slot: self._row} if self._slot else {}) | (self._others or {})
+
+    def get(self, slot: bytes) -> Row | None:
+        if slot == self._slot:
+            return self._row
+        return None if self._others is None else self._others.get(slot)
+
+    def row(self, slot: bytes) -> Row:
+        if (row := self.get(slot)) is None:
+            raise KeyError(slot)
+        return row
+
+    def put(self, store: StoreInfo, slot: bytes, row: Row | None) -> Row | None:
         """Sets or deletes a row, and returns what it replaced."""
-        rows = self.rows
-        old = rows.get(slot)
+        old = self.get(slot)
         if row is None:
             if old is not None:
-                del rows[slot]
-                self.size -= ROW_COST + len(slot) + len(old[0])
-                if self.order is not None:
-                    del self.order[bisect_left(self.order, slot)]
+                self._delete(slot, old)
             return old
-        rows[slot] = row
         if old is None:
-            self.size += ROW_COST + len(slot) + len(row[0])
-            if self.order is not None:
-                insort(self.order, slot)
+            self._insert(slot, row)
         else:
             self.size += len(row[0]) - len(old[0])
+            if slot == self._slot:
+                self._slot = slot  # The next look-up then meets the same object, and compares no bytes.
+                self._row = row
+            elif self._others is not None:
+                self._others[slot] = row
         if row[1] and (old is None or row[2] < old[2] or row[1] != old[1]):
-            self._schedule(row[1], (row[2], shelf.rank, slot))
+            self._schedule(row[1], (row[2], store.rank, slot))
         return old
 
     def between(self, low: bytes, high: bytes) -> list[bytes]:
@@ -107,7 +131,7 @@ class KeyState:
         found = None
         while dues and dues[0][0] <= time and found is None:
             due, rank, slot = dues[0]
-            row = self.rows.get(slot)
+            row = self.get(slot)
             if row is None or row[1] != clock or row[2] < due:
                 heappop(dues)
             elif row[2] > due:
@@ -124,6 +148,29 @@ class KeyState:
         while len(undo) > keep:
             self.put(*undo.pop())
 
+    def _insert(self, slot: bytes, row: Row) -> None:
+        self.size += ROW_COST + len(slot) + len(row[0])
+        if self.order is not None:
+            insort(self.order, slot)
+        if not self._slot:
+            self._slot = slot
+            self._row = row
+        elif self._others is None:
+            self._others = {slot: row}
+        else:
+            self._others[slot] = row
+
+    def _delete(self, slot: bytes, row: Row) -> None:
+        self.size -= ROW_COST + len(slot) + len(row[0])
+        if self.order is not None:
+            del self.order[bisect_left(self.order, slot)]
+        if slot == self._slot:
+            self._slot = b""
+            self._row = (b"", 0, 0)
+        elif self._others is not None:
+            del self._others[slot]
+            self._others = self._others or None
+
     def _sorted(self) -> list[bytes]:
         if self.order is None:
             self.order = sorted(self.rows)
@@ -139,7 +186,7 @@ class KeyState:
         else:
             return
         heappush(dues, entry)
-        if len(dues) > 2 * len(self.rows) + 8:
+        if len(dues) > 2 * len(self._others or ()) + 10:
             rows = self.rows
             live = {slot: rank for _, rank, slot in dues if slot in rows and rows[slot][1] == clock}
             dues[:] = [(rows[slot][2], rank, slot) for slot, rank in live.items()]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._core.inputs import InputQueue
 from asyncstreams._core.task import Task
-from asyncstreams._formats.names import murmur2
+from asyncstreams._formats.partitioner import murmur2
 from asyncstreams._operators.warnings import Warnings
 from asyncstreams._task.failures import show_key
 from asyncstreams._topics.layout import Layout

@@ -47,14 +47,14 @@ class ParkedQueues:
         self._saved_floor = first[0][0] if first else MAX_TIME
 
     def has_queue(self, job: Job) -> bool:
-        return job.state is not None and self._slot in job.state.rows
+        return job.state is not None and job.state.get(self._slot) is not None
 
     def queue_of(self, key: bytes) -> ParkedQueue | None:
-        row = self._cache.keys[key].rows.get(self._slot)
+        row = self._cache.keys[key].get(self._slot)
         return rows.unpack_queue(row[0]) if row else None
 
     def rests_until(self, key: bytes) -> int:
-        return self._cache.keys[key].rows[self._slot][2]
+        return self._cache.keys[key].row(self._slot)[2]
 
     def fits(self, job: Job) -> bool:
         return job.record is None or stored_size(job) + 1024 <= self._store.limit
@@ -64,37 +64,37 @@ class ParkedQueues:
         return next(queue for queue in self._task.queues if (queue.origin, queue.replays) == wanted)
 
     def append(self, job: Job) -> None:
-        key, state = _place_of(job)
-        queue = rows.unpack_queue(state.rows[self._slot][0])
+        state = _state_of(job)
+        queue = rows.unpack_queue(state.row(self._slot)[0])
         self._put_record(job, queue, queue.tail, queue.time)
         queue.tail += 1
         queue.time = job.time
-        self._put_queue(key, state, queue)
+        self._put_queue(state, queue)
 
     def prepend(self, head: Job, jobs: list[Job], rests_until: int) -> None:
         """Stores the records among `jobs`, which are of `head`'s lane. They came before whatever is in its queue."""
-        key, state = _place_of(head)
+        state = _state_of(head)
         records = [job for job in jobs if job.record is not None]
-        queue = self.queue_of(key) or ParkedQueue(0, 0, 0, records[-1].time)
+        queue = self.queue_of(state.key) or ParkedQueue(0, 0, 0, records[-1].time)
         floor = min(head.time, state.due - 1)
         for job in reversed(records):
             queue.head -= 1
             self._put_record(job, queue, queue.head, floor)
-        self._put_queue(key, state, queue, rests_until)
+        self._put_queue(state, queue, rests_until)
 
     def remove_first(self, job: Job) -> None:
-        key, state = _place_of(job)
-        queue = rows.unpack_queue(state.rows[self._slot][0])
-        self._cache.write_cold(key, self._store.slot(ordered(queue.head)), None)
+        state = _state_of(job)
+        queue = rows.unpack_queue(state.row(self._slot)[0])
+        self._cache.write_cold(state.key, self._store.slot(ordered(queue.head)), None)
         queue.head += 1
         queue.size -= stored_size(job)
         self.count -= 1
-        self._put_queue(key, state, queue)
+        self._put_queue(state, queue)
 
     def rest(self, job: Job, until: int) -> None:
-        key, state = _place_of(job)
-        if queue := self.queue_of(key):
-            self._put_queue(key, state, queue, until)
+        state = _state_of(job)
+        if queue := self.queue_of(state.key):
+            self._put_queue(state, queue, until)
             self._task.touch()
 
     async def read(self, pages: dict[bytes, range]) -> dict[bytes, list[Row | None]]:
@@ -115,19 +115,19 @@ class ParkedQueues:
         queue.size += stored_size(job)
         self.count += 1
 
-    def _put_queue(self, key: bytes, state: KeyState, queue: ParkedQueue, rests_until: int = 0) -> None:
-        if old := state.rows.get(self._slot):
+    def _put_queue(self, state: KeyState, queue: ParkedQueue, rests_until: int = 0) -> None:
+        if old := state.get(self._slot):
             rests_until = max(rests_until, old[2])
         row = (rows.pack(queue), PARKED_KEY, rests_until) if queue.head < queue.tail else None
         state.put(self._store, self._slot, row)
-        self._cache.commit(key, state, [(self._store, self._slot, None)])
+        self._cache.commit(state, [(self._store, self._slot, None)])
         self._task.relieve_cache(self._cache)
 
 
-def _place_of(job: Job) -> tuple[bytes, KeyState]:
-    if job.key is None or job.state is None:
+def _state_of(job: Job) -> KeyState:
+    if job.state is None:
         raise RuntimeError("only a record with a key can be parked")
-    return job.key, job.state
+    return job.state
 
 
 def stored_size(job: Job) -> int:

@@ -23,6 +23,7 @@ from asyncstreams._codecs import Codec, Pending, codec_for
 from asyncstreams._config.settings import nearest, one_of, positive
 from asyncstreams._environment import Environment, wall
 from asyncstreams._formats import letters, names
+from asyncstreams._formats.partitioner import partition_of
 from asyncstreams._graph.stream import GlobalTable, Table, WindowedTable
 from asyncstreams._observe.status import Status
 from asyncstreams._testing.repeatable import counting_stopwatch, inline
@@ -126,7 +127,7 @@ class Harness:
         raw_key, raw_value = await _encode(key_codec, key), await _encode(value_codec, value)
         count = self._cluster.topics()[topic]
         if partition is None:
-            partition = 0 if raw_key is None else names.murmur2(raw_key) % count
+            partition = 0 if raw_key is None else partition_of(raw_key, count)
         elif not 0 <= partition < count:
             raise UsageError(f"{topic} has partitions 0 to {count - 1}, not {partition}. Raise Harness(partitions=).")
         stamp = self._wall() if timestamp is None else epoch_ms(timestamp)

@@ -6,7 +6,7 @@ from asyncstreams._api.errors import NotLocal, UsageError
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._codecs import Pending, codec_for
 from asyncstreams._codecs.keys import CanonicalForm
-from asyncstreams._formats.names import murmur2
+from asyncstreams._formats.partitioner import murmur2
 from asyncstreams._formats.rows import Row
 from asyncstreams._operators.process import Process
 from asyncstreams._operators.stateful import Stateful

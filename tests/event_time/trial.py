@@ -9,7 +9,7 @@ import pytest
 
 from asyncstreams import Hopping, Session, Sliding, Topology, Tumbling
 from asyncstreams._api.durations import epoch_ms
-from asyncstreams._formats.names import murmur2
+from asyncstreams._formats.partitioner import murmur2
 from asyncstreams.testing import Harness
 from tests.event_time import model
 from tests.event_time.model import Event

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from aiokafka.partitioner import murmur2
 
-from asyncstreams._formats import Unreadable, membership, names, progress
+from asyncstreams._formats import Unreadable, membership, partitioner, progress
 from tests.formats.samples import SAMPLES, derived_names, load, raw
 
 BYTES = {name: raw(text) for name, text in load("bytes.json").items()}
@@ -37,10 +37,10 @@ def test_names_and_ids_are_the_golden_ones():
 
 
 def test_keys_are_placed_as_java_places_them():
-    assert names.murmur2(b"100:48069") % 12 == 9
+    assert partitioner.murmur2(b"100:48069") % 12 == 9
     random = Random(0)
     for key in (random.randbytes(size % 40) for size in range(1000)):
-        assert names.murmur2(key) == murmur2(key) & 0x7FFFFFFF
+        assert partitioner.murmur2(key) == murmur2(key) & 0x7FFFFFFF
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition, Unavailable
 from asyncstreams._environment import Environment, wall
-from asyncstreams._formats.names import murmur2
+from asyncstreams._formats.partitioner import murmur2
 from asyncstreams._testing.repeatable import inline
 
 

@@ -12,7 +12,7 @@ from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._environment import Environment
-from asyncstreams._formats.names import murmur2
+from asyncstreams._formats.partitioner import murmur2
 from asyncstreams._testing.repeatable import counting_stopwatch, inline
 from tests.support.checkers import History, Input, Output
 

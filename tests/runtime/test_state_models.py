@@ -116,9 +116,9 @@ class Store:
         if fails:
             found.roll_back(undo, 0)
         else:
-            self.state.commit(key, found, undo)
+            self.state.commit(found, undo)
             apply(self.model, {(key, slot): row for slot, row in changes.items()})
-        self.state.note_dues(key, found)
+        self.state.note_dues(found)
 
     async def step_commit(self):
         """Seals, or saves what was sealed, so that other things happen between the two."""
@@ -140,10 +140,11 @@ class Store:
             if entry := timers.peek(self.time):
                 found = await self.find(entry[1])
                 timers.pop()
+                found.noted_due = MAX_TIME
                 while slot := found.next_due(EVENT, self.time):
                     assert found.rows[slot][2] <= self.time
                     await self.write(entry[1], {slot: None})
-                self.state.note_dues(entry[1], found)
+                self.state.note_dues(found)
             elif timers.needs_page(self.time):
                 await self.local.turn_page(EVENT)
         assert timers.earliest <= min((row[2] for row in self.model.values() if row[1] == EVENT), default=MAX_TIME)

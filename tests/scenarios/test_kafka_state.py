@@ -10,7 +10,7 @@ import apsw
 import pytest
 
 from asyncstreams import AsyncStreamsError, Topology
-from asyncstreams._formats import names, rows
+from asyncstreams._formats import names, partitioner, rows
 from tests.scenarios.apps import tally
 from tests.scenarios.rig import keys
 from tests.support.outsider import eventually
@@ -72,7 +72,7 @@ def test_state_follows_the_source_partition_under_crc32(rig):
         shutil.rmtree(rig.state_dir)
     logged = {(rows.decode_key(each.key())[0], each.partition()) for each in rig.kafka.scan(rig.changelog)}
     assert logged == {(key.encode(), zlib.crc32(key.encode()) % 4) for key in keys(20)}
-    assert any(names.murmur2(key) % 4 != partition for key, partition in logged)
+    assert any(partitioner.murmur2(key) % 4 != partition for key, partition in logged)
 
 
 def test_a_join_notices_crc32_and_key_by_mends_it(rig):

@@ -10,7 +10,7 @@ from random import Random
 from typing import NamedTuple
 
 from asyncstreams import Breaker, Limit, Retry, Topology
-from asyncstreams._formats.names import murmur2
+from asyncstreams._formats.partitioner import murmur2
 from tests.simulation.model import DAWN, DEAD, DUSK, Event
 from tests.simulation.service import Flaky
 from tests.simulation.steps import Batch, Call, Checksum, GlobalJoin, KeyBy, Plain, Reduce, Sink, Split, TableJoin

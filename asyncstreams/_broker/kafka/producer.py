@@ -18,6 +18,7 @@ from asyncstreams._broker.kafka.admin import Admin
 from asyncstreams._broker.kafka.calls import call, collect, end, spawn
 from asyncstreams._broker.kafka.clients import Clients, require_kept, unwrap
 from asyncstreams._broker.kafka.link import Link, Sessions
+from asyncstreams._broker.kafka.packing import pack
 from asyncstreams._broker.kafka.sender import Sender
 from asyncstreams._broker.kafka.wire import Produce
 from asyncstreams._broker.protocol import Committed, Outgoing, Partition, Refused, Unavailable
@@ -28,7 +29,6 @@ BATCH_BYTES = 512 << 10
 _ROUND_BYTES = 8 << 20  # One request carries a batch for each of a node's partitions, and brokers cap its size.
 # aiokafka goes on to negative numbers, where Kafka expects 0. It has yet to count the batch before the one at hand.
 _LAST_SEQUENCE = 2**31 - 1 - _ROUND_BYTES
-_NO_HEADERS: list[Any] = []
 
 
 class KafkaProducer:
@@ -126,7 +126,8 @@ class KafkaProducer:
         deliveries, size = [], 0
         while unsent and size < _ROUND_BYTES:
             partition = next(iter(unsent))
-            start, records = unsent.pop(partition), batches[partition]
+            start = unsent.pop(partition)
+            records = batches[partition]
             batch = self._build(records, start, self._limits[partition.topic])
             count = batch.record_count()
             size += batch.size()
@@ -164,25 +165,20 @@ class KafkaProducer:
         stop = min(len(records), start + max(size, 0) // 7 + 1)  # No record takes fewer than 7 bytes.
         if records[start][2] == -1:  # The builder would give such a first record the next timestamp that it sees.
             stop = next((index for index in range(start, stop) if records[index][2] != -1), stop)
-        batch = self._fill(records[start:stop], max(size, 1), self._codec)
+        batch = self._fill(records, start, stop, max(size, 1), self._codec)
         if self._codec and batch.size() > limit * 5 // 6 - 128:
-            batch = self._fill(records[start : start + 1], 1, 0)
+            batch = self._fill(records, start, start + 1, 1, 0)
         return batch
 
-    def _fill(self, records: Sequence[Outgoing], size: int, codec: int) -> Any:
+    def _fill(self, records: Sequence[Outgoing], start: int, stop: int, size: int, codec: int) -> Any:
         accumulator = self._inner._message_accumulator
         accumulator._batch_size, accumulator._compression_type = size, codec
         batch = self._made.create_batch()
         accumulator._batch_size, accumulator._compression_type = self._batch_bytes, self._codec
         if type(batch) is BatchBuilder and not (batch._key_serializer or batch._value_serializer):
-            append, count = batch._builder.append, batch.record_count()
-            for key, value, timestamp, headers in records:
-                if append(count, timestamp, key, value, [*headers] if headers else _NO_HEADERS) is None:
-                    break
-                count += 1
-            batch._relative_offset = count
+            batch._relative_offset = pack(batch._builder.append, batch.record_count(), records, start, stop)
         else:
-            for key, value, timestamp, headers in records:
+            for key, value, timestamp, headers in records[start:stop]:
                 if batch.append(key=key, value=value, timestamp=timestamp, headers=[*headers]) is None:
                     break
         batch.close()
