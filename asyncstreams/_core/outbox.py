@@ -17,7 +17,7 @@ class Outbox:
         self.full = False
         self._queues: dict[Partition, list[Any]] = {}
         self._send_at = send_at
-        self._alert_at = send_at
+        self._alert_at = min(send_at, limit)
         self._wake = wake
         self._hold = hold
 

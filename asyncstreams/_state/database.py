@@ -52,6 +52,7 @@ class Database:
                 raise apsw.CorruptError(str(error)) from None  # Its tables are not ours.
             self._unchecked.unlink(missing_ok=True)
             self._connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            self._connection.pragma("synchronous", "NORMAL")
             self._connection.set_wal_hook(_empty_long_wal)
 
     def close(self) -> None:
@@ -94,6 +95,8 @@ class Database:
 
     def _create(self) -> None:
         """Pages get checksums only once the header is on disk, so this must be a commit of its own."""
+        # An empty file has nothing to lose, and syncing hundreds of them would take seconds.
+        self._connection.pragma("synchronous", "OFF")
         with self._connection:
             self._connection.execute(f"{_TABLES} PRAGMA user_version = {VERSION}")
 
@@ -104,6 +107,7 @@ class Database:
         self.path.replace(self._unchecked)
         self._connect()
         self._create()
+        self._connection.pragma("synchronous", "NORMAL")
         self._connection.execute("ATTACH ? AS old", (str(self._unchecked),))
         with self._connection:
             self._connection.execute("INSERT INTO rows SELECT * FROM old.rows")

@@ -148,7 +148,7 @@ class Worker:
             source_ids=SourceIds(broker, self.plan, settings, environment.wall),
             destinations=Destinations(topics, ChosenTopics(broker, topics, settings), outage, environment.wall),
             topic_marks=TopicMarks(broker),
-            pace=Pace(broker),
+            pace=Pace(broker, settings),
             outage=outage,
             offload=environment.offload or partial(self.loop.run_in_executor, self._disk_thread),
             warnings=Warnings(self.loop.time),

@@ -166,7 +166,8 @@ class Process:
         topics = sorted(world.cluster.topics().items())
         topic, count = world.random.choice([(SOURCE, world.scenario.partitions), world.random.choice(topics)])
         believed = topic == SOURCE and world.scenario.metadata_limit > 100 and world.random.random() < 0.7
-        self.broker.strand([Partition(topic, number) for number in range(count)], believed=believed)
+        partitions = [Partition(topic, number) for number in range(count)]
+        self.broker.strand(partitions, believed=believed, behind=world.random.choice((0, 5, 50)))
         world.loop.call_later(self._span(), self.broker.reunite)
 
     def _span(self):

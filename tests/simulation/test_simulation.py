@@ -21,6 +21,7 @@ from asyncstreams._task.at_least_once import AtLeastOnceCommitter
 from asyncstreams._task.driver import TaskDriver
 from asyncstreams._task.parking import Parking
 from asyncstreams._task.restore import Restore
+from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._task.transactional import TransactionalCommitter
 from asyncstreams._task.watermarks import Announcer
 from tests.simulation.scenario import CLUSTER_FAULTS, DISK_FAULTS, REQUEST_FAULTS, WORKER_FAULTS, Scenario
@@ -101,6 +102,11 @@ def _crashes(scenario):
     return "crash" in scenario.faults and len(scenario.arrivals) > 30 and scenario.keys > 1
 
 
+def _mostly_stranded(scenario):
+    strikes = {*WORKER_FAULTS, *CLUSTER_FAULTS} & set(scenario.faults)
+    return "strand" in strikes and len(strikes) <= 2 and not scenario.backfill
+
+
 def _summing(scenario):
     return _has(scenario, "Checksum", "Reduce") and _crashes(scenario)
 
@@ -115,6 +121,10 @@ BUGS = {
     ),
     "running finished records again": (Tracker, "needed", lambda _, records: records, _crashes),
     "fencing nobody": (names, "transactional_id", lambda *_: f"id{next(_serial)}", lambda s: "freeze" in s.faults),
+    "rewinding under one topic id": (
+        *(TopicMarks, "of", lambda *_: 0),
+        lambda s: _mostly_stranded(s) and s.metadata_limit > 100 and s.settings["offset_reset"] != "error",
+    ),
     "writing the disk before the commit": (TaskDriver, "seal", _seal_to_disk, _summing),
     "trusting the disk without catching up": (Restore, "_catch_up", _do_nothing, _summing),
     "a standby that reads what is not committed": (

@@ -71,7 +71,7 @@ class Cluster:
     the speed that a benchmark needs. Every method blocks.
 
     `brokers` reaches the nodes directly, and `proxy().brokers` through a network that the test controls. In a cluster
-    that is `separable`, the nodes reach one another's controllers through proxies too, so that `isolate` works.
+    that is `separable`, the nodes reach one another's controllers through a proxy too, so that `isolate` works.
     """
 
     def __init__(self, directory, nodes=1, settings=None, version=None, *, full_jit=False, separable=False):
@@ -86,7 +86,7 @@ class Cluster:
         self._jvm = _FULL_JVM if full_jit else _QUICK_JVM
         self._separable = separable
         self._proxies = []
-        self._to_controllers = {}
+        self._to_controllers = None
 
     def __enter__(self):
         try:
@@ -118,9 +118,9 @@ class Cluster:
     def stop(self):
         for node in list(self.processes):
             self.kill(node)
-        for proxy in (*self._proxies, *self._to_controllers.values()):
+        for proxy in self._proxies:
             proxy.close()
-        self._to_controllers.clear()
+        self._to_controllers = None
 
     def proxy(self, **options):
         """A `Proxy` that is advertised to whoever bootstraps through it. It closes when the cluster stops."""
@@ -129,15 +129,11 @@ class Cluster:
 
     def isolate(self, node):
         """Cuts the node off from the controller. It goes on answering clients, as the leader that it no longer is."""
-        for other, proxy in self._to_controllers.items():
-            if other == node:
-                proxy.cut()
-            else:
-                proxy.cut(node)
+        self._to_controllers.cut(node)
+        self._to_controllers.cut_clients(f"{node}", f"raft-client-{node}")
 
     def reunite(self):
-        for proxy in self._to_controllers.values():
-            proxy.mend(reset=True)
+        self._to_controllers.mend(reset=True)
 
     def freeze(self, node=0):
         """Suspends the node: its sockets stay open and nothing is answered."""
@@ -155,25 +151,28 @@ class Cluster:
     def _properties(self, node):
         return self._home(node) / "server.properties"
 
-    def _voters(self, node):
-        ports = self.controller_ports
-        if self._separable:
-            if node not in self._to_controllers:
-                self._to_controllers[node] = Proxy(",".join(f"127.0.0.1:{port}" for port in ports))
-            ports = self._to_controllers[node].ports
-        return ",".join(f"{each}@127.0.0.1:{ports[each]}" for each in self.nodes)
+    def _controller_ports(self):
+        """Where the nodes reach each controller."""
+        if not self._separable:
+            return self.controller_ports
+        if self._to_controllers is None:
+            self._to_controllers = Proxy(",".join(f"127.0.0.1:{port}" for port in self.controller_ports))
+            self._proxies.append(self._to_controllers)
+        return self._to_controllers.ports
 
     def _configure(self, node):
         replicas = min(3, len(self.nodes))
+        controllers = self._controller_ports()
         in_sync = 2 if replicas == 3 else 1
         listener = f"PLAINTEXT://127.0.0.1:{self.ports[node]}"
+        advertised = f"{listener},CONTROLLER://127.0.0.1:{controllers[node]}" if self._separable else listener
         settings = {
             "process.roles": "broker,controller",
             "node.id": node,
-            "controller.quorum.voters": self._voters(node),
+            "controller.quorum.voters": ",".join(f"{n}@127.0.0.1:{controllers[n]}" for n in self.nodes),
             "controller.listener.names": "CONTROLLER",
             "listeners": f"{listener},CONTROLLER://127.0.0.1:{self.controller_ports[node]}",
-            "advertised.listeners": listener,
+            "advertised.listeners": advertised,
             "log.dirs": self._home(node) / "data",
             "auto.create.topics.enable": "false",
             "default.replication.factor": replicas,

@@ -17,7 +17,7 @@ OFFSET_COMMIT, OFFSET_FETCH, FIND_COORDINATOR, JOIN_GROUP = 8, 9, 10, 11
 API_VERSIONS, INIT_PRODUCER_ID, ADD_PARTITIONS, END_TXN = 18, 22, 24, 26
 
 _SIZE = struct.Struct(">i")
-_REQUEST = struct.Struct(">4xhh")  # After the size: the kind of request, and its version.
+_REQUEST = struct.Struct(">4xh6xh")  # The kind of request, and the length of the client id that follows.
 _OFFERED = struct.Struct(">hhh")
 
 
@@ -34,6 +34,7 @@ class Proxy:
         self.on_answer = None  # Given the node, kind and frame. It returns the frame to pass on.
         self._targets = [(host, int(port)) for host, port in (each.rsplit(":", 1) for each in targets.split(","))]
         self._cut = set()
+        self._cut_clients = set()
         self._pipes = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="proxy", daemon=True)
@@ -76,11 +77,16 @@ class Proxy:
         self._cut |= set(nodes or range(len(self._targets)))
         self.silence(*nodes)
 
+    def cut_clients(self, *client_ids):
+        """Each connection with one of these client ids goes silent at its next request, until `mend`."""
+        self._cut_clients |= {client_id.encode() for client_id in client_ids}
+
     def mend(self, *, reset=False):
         """New connections work again. Those that went silent stay so, or are broken off with `reset`."""
 
         async def apply():
             self._cut = set()
+            self._cut_clients = set()
             for pipe in list(self._pipes):
                 if reset and pipe.silent:
                     pipe.abort()
@@ -177,7 +183,10 @@ class _Pipe:
 
     def _from_client(self, frame):
         proxy = self._proxy
-        kind, _ = _REQUEST.unpack_from(frame)
+        kind, length = _REQUEST.unpack_from(frame)
+        if frame[_REQUEST.size : _REQUEST.size + length] in proxy._cut_clients:
+            self.silent = True
+            return
         proxy.requests[kind] += 1
         if proxy.on_request and (answer := proxy.on_request(self.node, kind, frame)):
             self._unanswered.append((kind, answer))

@@ -171,8 +171,7 @@ class ClusterState:
 
     def _set_nodes(self, views: dict[int, View]) -> None:
         brokers = {broker.nodeId: broker for view in views.values() for broker in view.brokers}
-        self._pool.brokers.clear()
-        self._pool.brokers.update(brokers)
+        self._pool.set_brokers(brokers)
         self._trusted = list(views)
         named = next(iter(views.values())).controller
         self.controller = named if named in brokers else self._trusted[0]

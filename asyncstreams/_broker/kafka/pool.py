@@ -36,7 +36,7 @@ class _Lane:
 
 class Pool:
     def __init__(self, network: Network, arguments: Mapping[str, Any], tasks: Tasks) -> None:
-        self.brokers: dict[int, Any] = {}  # The nodes that may be spoken to. Changed in place by the metadata.
+        self.brokers: dict[int, Any] = {}  # The nodes that may be spoken to. Changed in place.
         self.failing: dict[int, Backoff] = {}
         self.on_failure: Callable[[], None] = lambda: None
         self.holdups = network.holdups
@@ -84,6 +84,15 @@ class Pool:
 
     def connections(self, name: Hashable) -> list[Connection]:
         return [each for (_, other), lane in self._lanes.items() if other == name for each in lane.connections]
+
+    def set_brokers(self, brokers: Mapping[int, Any]) -> None:
+        """A node that the cluster has dropped lets writes time out one by one, so it is given little time."""
+        self.brokers.clear()
+        self.brokers.update(brokers)
+        for (node, _), lane in self._lanes.items():
+            if node not in brokers:
+                for connection in lane.connections:
+                    connection.doubted = True
 
     def close(self, name: Hashable | None = None) -> None:
         """Drops the connections of one lane or of all, with whatever is unwritten."""

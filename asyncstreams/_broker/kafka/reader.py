@@ -115,6 +115,9 @@ class _Reader:
         await self._fetching.start(self._join, self._wake)
         tp = TopicPartition(*self._partition)
         self._fetching.prefetcher.stop = end
+        link = self._fetching.link
+        if tp.topic in link.cluster.partitions:  # Or else `assign` asks for it.
+            link.client._topics.add(tp.topic)
         self._fetching.made.assign([tp])
         self._fetching.made.seek(tp, offset)
 

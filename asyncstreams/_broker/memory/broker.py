@@ -76,16 +76,19 @@ class MemoryBroker:
         """Sets this worker's `producer_byte_rate`, counted in keys and values, or lifts it."""
         self._link.quota = bytes_per_second
 
-    def strand(self, partitions: Collection[Partition], *, believed: bool = False) -> None:
+    def strand(self, partitions: Collection[Partition], *, believed: bool = False, behind: int = 0) -> None:
         """Leaves this worker with leaders that are cut off from their cluster, until `reunite`.
 
         Fetches see nothing that is written from now on, and writes and `end_offsets` fail. A leader that is
-        `believed`, because no other node contradicts it, gives its old ends as if they were current.
+        `believed`, because no other node contradicts it, gives its old ends as if they were current. It was cut off
+        `behind` offsets ago.
         """
         for partition in partitions:
             log = self._cluster.log(partition)
-            ends = StaleEnds(log.end(committed=False), log.end(committed=True), believed)
+            end = max(log.start, log.end(committed=False) - behind)
+            ends = StaleEnds(end, min(end, log.end(committed=True)), believed)
             self._link.stale_ends.setdefault(partition, ends)
+            self._cluster.wake_readers(partition)
 
     def reunite(self) -> None:
         stranded = list(self._link.stale_ends)
