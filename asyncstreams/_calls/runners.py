@@ -85,6 +85,7 @@ class Runners:
                 await self._idle_until_woken()
         except Exception as failure:
             self._fail(failure)
+            self._rest()
 
     async def _idle_until_woken(self) -> None:
         self._surge = 1

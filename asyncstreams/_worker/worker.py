@@ -11,7 +11,7 @@ import anyio
 
 from asyncstreams import _build
 from asyncstreams._api.durations import MAX_TIME
-from asyncstreams._api.errors import BrokerError
+from asyncstreams._api.errors import AsyncStreamsError, BrokerError
 from asyncstreams._broker.protocol import Partition, Refused, Unavailable
 from asyncstreams._calls.resource import open_resources
 from asyncstreams._calls.runners import Runners
@@ -59,7 +59,7 @@ class Worker:
         self._disk_thread = ThreadPoolExecutor(1, thread_name_prefix="asyncstreams disk")
         self.context = context = self._make_context(settings, environment)
         limits = SharedLimits()
-        runners = Runners(settings.concurrency, limits, environment.stopwatch, context.shutdown.fail)
+        runners = Runners(settings.concurrency, limits, environment.stopwatch, self._runner_failed)
         buffer = Buffer(settings.buffer_records, settings.buffer_bytes, settings.cache_bytes)
         self.capacity = Capacity(runners, limits, buffer)
         self.tables = GlobalTables(context)
@@ -135,6 +135,12 @@ class Worker:
             if any(queue.is_ordinary for queue in event_time.inputs):
                 event_time.clock.observe(_END_OF_TIME)
                 task.wake()
+
+    def _runner_failed(self, error: BaseException) -> None:
+        """An error that the core did not mean may have left a record neither finished nor listed, so commits end."""
+        self.context.shutdown.fail(error)
+        if not isinstance(error, AsyncStreamsError):
+            self.membership.leave()
 
     def _make_context(self, settings: Settings, environment: Environment) -> WorkerContext:
         broker = environment.broker(settings)
