@@ -147,7 +147,7 @@ class Task(Owner):
             return
         if not job.listed:
             self.enlist(job)
-        if (job.todo or job.outputs or job.expansion) and job.waits_for is not Wait.ROOM:
+        if (job.todo or job.outputs or job.batched or job.expansion) and job.waits_for is not Wait.ROOM:
             self.buffer.measure(job)
         if self._keeps_order is not None and job.record is not None:
             if _waits_briefly(job) and self._keeps_order():

@@ -190,6 +190,9 @@ class LiveContext(Context[Any]):
         store, slot = self._timer(name)
         self._writes[slot] = (store, None)
 
+    def __copy__(self) -> "LiveContext":
+        return self  # `copy` cannot make a compiled object, and a copy would have to share every effect.
+
     def _closed(self) -> UsageError:
         return UsageError(f"The context of step {self._step.name} was used after its handler had returned.")
 
@@ -238,6 +241,9 @@ class _LiveValue(KeyValue[Any]):
 
     def delete(self) -> None:
         self._write(None)
+
+    def __copy__(self) -> "_LiveValue":
+        return self
 
     def _write(self, row: Row | None) -> None:
         if not self._context._open:

@@ -14,6 +14,7 @@ import pytest
 
 from asyncstreams import (
     Breaker,
+    Context,
     Limit,
     Record,
     RecordError,
@@ -184,6 +185,17 @@ async def test_a_handlers_record_is_a_record_like_any_other(clone):
             assert number == 1
         case _:
             pytest.fail("it does not match")
+
+
+async def test_a_handlers_context_takes_keywords_and_can_be_copied_and_handed_on():
+    async def handle(record, ctx):
+        assert isinstance(ctx, Context)
+        notes = ctx.state(store=NOTES)
+        notes.set(value=notes.get(default=1))
+        copy.copy(ctx).emit(value=copy.copy(notes).get(), headers=None)
+        await asyncio.to_thread(ctx.emit, 2)
+
+    assert await given_to(handle) == [1, 2]
 
 
 @dataclass(frozen=True)

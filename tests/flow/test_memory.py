@@ -142,6 +142,7 @@ NEXT_STEPS = {
     "slow": lambda stream, lines: stream.map(lines.ship),
     "gated": lambda stream, lines: stream.map(lines.ship, concurrency=1, rate=Limit(5000)),
     "small batches": lambda stream, lines: stream.map_batch(lines.ship_all, size=30),
+    "large batches": lambda stream, lines: stream.map_batch(lines.ship_all, size=200, concurrency=1),
 }
 
 
