@@ -20,6 +20,7 @@ from asyncstreams._state.statements import AT_PLACES, Place, Statement, listing,
 
 __all__ = ["Checkpoint", "Corrupt", "SqliteStore"]
 
+_FIRST_STEP = 8
 _WARM = f"key IN carray(?) AND slot < x'{COLD.hex()}'"
 # The bytes of all the rows, the `struct` format that cuts them apart, and the rows' numbers as JSON.
 _PACKED = """SELECT CAST(group_concat(key || slot || value, '') AS BLOB),
@@ -72,16 +73,27 @@ class SqliteStore:
         return _unpack(*self._query(_PACKED + _WARM, apsw.carray(tuple(keys)))[0]) if keys else []
 
     def load_within(self, keys: Sequence[bytes], size: int) -> tuple[int, list[tuple[bytes, bytes, Row]]]:
-        """Loads as many of the first keys as take `size` bytes, and at least one. Says how many that was."""
+        """Loads as many of the first keys as take `size` bytes, and at least one. Says how many that was.
+
+        To find a key, SQLite reads whole rows. So keys are measured in growing steps, and few beyond those that fit.
+        """
+        count, used, step = 0, 0.0, _FIRST_STEP
+        while step and (following := keys[count : count + step]):
+            needed = self._size_of(following)
+            if used + needed <= size:
+                count += len(following)
+                used += needed
+                step = min(_FIRST_STEP * count, int(count * (size - used) / max(1, used)))
+            else:
+                step = min(len(following) * 3 // 4, int(len(following) * (size - used) / needed))
+        if count and not used:
+            return count, []
+        return max(1, count), self.load(keys[: max(1, count)])
+
+    def _size_of(self, keys: Sequence[bytes]) -> float:
         query = f"SELECT total(length(value) + {ROW_COST}) FROM rows WHERE {_WARM}"
-        while len(keys) > 1:
-            [(needed,)] = self._query(query, apsw.carray(tuple(keys)))
-            if not needed:
-                return len(keys), []
-            if needed <= size:
-                break
-            keys = keys[: max(1, min(len(keys) * 3 // 4, int(len(keys) * size / needed)))]
-        return len(keys), self.load(keys)
+        [(size,)] = self._query(query, apsw.carray(tuple(keys)))
+        return float(size)
 
     def pick(self, places: Sequence[Place]) -> list[tuple[bytes, bytes, Row]]:
         with self._database.use() as connection:

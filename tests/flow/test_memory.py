@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from asyncstreams import Limit, Retry, Store, Topology
+from asyncstreams._state.sqlite import SqliteStore
 from asyncstreams.testing import Harness
 from tests.flow.rig import outputs, send_all
 
@@ -64,7 +65,24 @@ async def test_the_state_of_waiting_records_counts_towards_the_cache(restarted):
         assert outputs(harness) == [PHOTO] * KEYS
 
 
-async def test_so_does_the_state_of_timers_that_are_firing():
+async def test_a_load_measures_few_more_keys_than_it_takes(monkeypatch):
+    """Measuring a large value costs as much as reading it, so the whole backlog must not be measured each time."""
+    measured = []
+
+    def size_of(self, keys, size_of=SqliteStore._size_of):
+        measured.extend(keys)
+        return size_of(self, keys)
+
+    async with gallery(lambda: asyncio.sleep(0)) as harness:
+        await store_photos(harness)
+        await harness.restart()
+        monkeypatch.setattr(SqliteStore, "_size_of", size_of)
+        await send_all(harness, range(KEYS))
+        assert outputs(harness) == [PHOTO] * KEYS
+    assert KEYS / 2 < len(measured) < 5 * KEYS
+
+
+async def test_the_state_of_timers_that_are_firing_counts_too():
     released = asyncio.Event()
 
     async def on_timer(timer, ctx):
@@ -82,7 +100,7 @@ async def test_so_does_the_state_of_timers_that_are_firing():
         assert outputs(harness) == [PHOTO] * KEYS
 
 
-async def test_and_that_of_records_which_come_back_from_parking():
+async def test_the_state_of_records_that_come_back_from_parking_counts_too():
     released = asyncio.Event()
 
     async def down_until_released():
