@@ -20,14 +20,17 @@ def parse():
     for name, default in dataclasses.asdict(Options(seed=random.randrange(1 << 30))).items():
         about = "picks the faults; random by default" if name == "seed" else f"default: {default}"
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, help=about)
+    parser.add_argument("--keep", action="store_true", help="keep the logs of a run that passes too")
     given = vars(parser.parse_args())
-    if small := [name for name, value in given.items() if name != "seed" and value < 1]:
+    keep = given.pop("keep")
+    if small := [name for name, value in given.items() if name not in ("seed", "standbys", "delay_ms") and value < 1]:
         parser.error(f"--{small[0].replace('_', '-')} must be at least 1")
-    return Options(**given)
+    return Options(**given), keep
 
 
 def main():
-    options, began = parse(), time.monotonic()
+    options, keep = parse()
+    began = time.monotonic()
     directory = Path(tempfile.mkdtemp(prefix="asyncstreams-chaos-"))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
@@ -35,7 +38,7 @@ def main():
         print(f"{time.strftime('%X')} {time.monotonic() - began:5.0f} s  {line}", flush=True)
 
     say(f"{options} in {directory}")
-    with Cluster(directory / "kafka", options.nodes, BROKER_SETTINGS) as cluster:
+    with Cluster(directory / "kafka", options.nodes, BROKER_SETTINGS, separable=True) as cluster:
         storm = Storm(options, cluster, directory, say)
         try:
             storm.run()
@@ -44,7 +47,8 @@ def main():
             return 1
     dealt = ", ".join(f"{count} {fault}" for fault, count in sorted(storm.dealt.items()))
     say(f"Passed: {options.records:,} records through {storm.dealt.total()} faults ({dealt}).")
-    shutil.rmtree(directory)
+    if not keep:
+        shutil.rmtree(directory)
     return 0
 
 

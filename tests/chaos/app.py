@@ -1,21 +1,24 @@
-"""The app under fire: async steps and state on both sides of a repartition, exactly once."""
+"""The app under fire: async steps and state on both sides of a repartition, and windows behind it, exactly once."""
 
 import asyncio
 import os
 import random
+from collections import Counter
 from contextlib import nullcontext
 
 from msgspec import Struct
 
-from asyncstreams import Context, Record, Store, Topology
+from asyncstreams import Context, Record, Store, Topology, Tumbling, Windowed
 from tests.support.checkers import fold
 from tests.support.processes import noted
 
-JOURNAL = "TEST_JOURNAL"
+JOURNAL, SLICE, EPOCH = "TEST_JOURNAL", "TEST_SLICE", "TEST_EPOCH"
 KEYS = 5000
 TEAMS = 1250
 GROUP, SOURCE, REPARTITION = "chaos", "in", "chaos.by-team.repartition"
 SINKS = ("by-key", "by-team")
+WINDOWS, LATE = "windows", "late"
+SAMPLE = 5  # One record in so many is counted in a window.
 
 
 class Result(Struct, array_like=True):
@@ -65,8 +68,31 @@ def sum_by_team(record: Record[str, int], ctx: Context[Result]) -> None:
     ctx.emit(Result(record.value, sums[key], count))
 
 
+def windows_of(records: int, size: int) -> Counter[tuple[int, int]]:
+    """The results once so many records are in: the least id and the count of each team's closed windows."""
+    windows = {}
+    for id in range(0, max(0, (records - 1) // size - 1) * size, SAMPLE):
+        first, count = windows.get(place := (key_of(id) % TEAMS, id // size), (id, 0))
+        windows[place] = (first, count + 1)
+    return Counter(windows.values())
+
+
+def tally(total: list[int], id: int) -> list[int]:
+    return [min(total[0], id), total[1] + 1] if total else [id, 1]
+
+
+def total_of(window: Windowed[list[int]]) -> list[int]:
+    return window.value
+
+
+# A record's time is its id. Slices are fed one after another, so a grace of one slice lets none be late.
+size = int(os.environ.get(SLICE, 1))
+start = int(os.environ.get(EPOCH, 0)) // size * size
 topology = Topology(GROUP, guarantee="exactly_once")
-summed = topology.source(SOURCE, value=int).process(sum_by_key, stores=[checksums])
+summed = topology.source(SOURCE, value=int, timestamp=lambda id: start + id).process(sum_by_key, stores=[checksums])
 summed.sink("by-key")
 teams = summed.key_by(team_of, name="by-team").map(look_up)
 teams.process(sum_by_team, stores=[team_checksums, team_counts]).sink("by-team")
+windows = teams.filter(lambda id: id % SAMPLE == 0).window(Tumbling(size / 1000, grace=size / 1000))
+windows.aggregate(list, tally, name="tallies", value=list[int]).final().map(total_of).sink(WINDOWS)
+windows.late().sink(LATE)

@@ -1,42 +1,60 @@
-"""Feeds the app while hurting its workers and brokers, then lets it drain and judges what it wrote.
+"""Feeds the app while hurting its workers, their networks and the brokers, then lets it drain and judges it.
 
 Records are fed a slice at a time, just before each fault, so that every fault finds work in flight. A fault is not
-waited out before the next, but the storm holds back while the app is more than a few slices behind.
+waited out before the next, but the storm holds back while the app is more than a few slices behind. One broker is hurt
+at a time, and only once every replica is in sync.
 """
 
 import json
-import shutil
+import math
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from tests.chaos.app import GROUP, JOURNAL, REPARTITION, SINKS, SOURCE, key_of
-from tests.support.checkers import Broken, ExactlyOnce, History, Input, KeyOrder, NoLoss, Output, SerialResults
+from tests.chaos.app import EPOCH, GROUP, JOURNAL, LATE, REPARTITION, SINKS, SLICE, SOURCE, WINDOWS, key_of, windows_of
+from tests.chaos.crew import Crew
+from tests.support.checkers import Broken, ExactlyOnce, History, Input, KeyOrder, Loud, NoLoss, Output, SerialResults
+from tests.support.elections import elect_other_leaders, live_nodes
 from tests.support.outsider import Outsider, eventually
-from tests.support.processes import WorkerProcess, read_journal
+from tests.support.processes import read_journal
+from tests.support.quotas import quota
 
 WORKER_FAULTS = ["kill", "kill", "wipe", "wipe", "freeze", "freeze", "terminate"]
 BROKER_FAULTS = ["restart broker", "freeze broker"]
-# Small segments and an eager cleaner, so that restores read changelogs that have been compacted.
-BROKER_SETTINGS = {"log.roll.ms": 20_000, "log.cleaner.backoff.ms": 5000, "log.cleaner.min.cleanable.ratio": 0.2}
-_SLICES_AHEAD = 2
+CLUSTER_FAULTS = ["isolate broker", "election", "quota"]  # These and "silence" are dealt on three nodes or more.
+BROKER_SETTINGS = {
+    # Small segments and an eager cleaner, so that restores read changelogs that have been compacted.
+    "log.roll.ms": 20_000,
+    "log.cleaner.backoff.ms": 5000,
+    "log.cleaner.min.cleanable.ratio": 0.2,
+    "quota.window.num": 2,  # A quota bites at once, and is forgotten soon.
+    "broker.session.timeout.ms": 2500,
+}
+_QUOTA_BYTES_A_RECORD = 20  # For each second, of a slice that takes several times as much.
 
 
 @dataclass
 class Options:
-    faults: int = 100
-    records: int = 1_000_000
+    faults: int = 200
+    records: int = 100_000
     nodes: int = 3
     workers: int = 3
     partitions: int = 6
-    session_timeout: int = 4
+    standbys: int = 1
+    delay_ms: int = 20
+    slices_ahead: int = 3
+    session_timeout: int = 3
     seed: int = 0
     time_limit: int = 3600
 
 
 class Storm:
+    """The cluster must be separable if it has three nodes or more."""
+
     def __init__(self, options, cluster, directory, say=lambda line: None):
         self.options = options
         self.dealt = Counter()
@@ -46,133 +64,161 @@ class Storm:
         self._random = Random(options.seed)
         self._kafka = Outsider(cluster.brokers)
         self._deadline = time.monotonic() + options.time_limit
-        self._workers = {}
-        self._healing = {}  # For each victim: when its fault ends, and how.
+        self._slice = math.ceil(options.records / options.faults)
+        environ = {JOURNAL: self._directory / "journal", SLICE: self._slice, EPOCH: int(time.time() - 86_400) * 1000}
+        self._crew = Crew(options, cluster, self._directory, environ)
+        self._healing = {}  # For each victim: what tells that its fault may end, and how it ends.
+        self._feeder = ThreadPoolExecutor(1)  # A write waits while a leader is down, and the storm does not.
+        self._operator = ThreadPoolExecutor(1)  # Hurts and heals the brokers.
+        self._feeding = []
+        self._broker_fault = self._operator.submit(int)
         self._fed = 0
 
     def run(self):
         """Raises `Broken` or `TimeoutError` unless every promise was kept."""
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._kafka.close)
+            stack.callback(self._feeder.shutdown, cancel_futures=True)
+            stack.callback(self._operator.shutdown)
+            stack.callback(self._crew.close)
             self._kafka.create(SOURCE, self.options.partitions)
             for number in range(self.options.workers):
-                self._start(number)
+                self._crew.start(number)
             self._wait(lambda: len(self._kafka.assignments(GROUP)) == self.options.workers)
+            self._wait(lambda: None not in self._kafka.committed(GROUP, SOURCE))
             for number, fault in enumerate(self._deck(), 1):
                 self._strike(fault, number)
             self._drain()
-        finally:
-            for worker in self._workers.values():
-                worker.kill()
-            self._kafka.close()
         self._judge()
+        self._judge_windows()
+        self._judge_reports()
 
     def _deck(self):
-        """Every kind of fault comes up once in each round."""
-        kinds, deck = WORKER_FAULTS + BROKER_FAULTS, []
+        """Every kind of fault comes up in each round. The brokers' are spread out, since each waits for the last."""
+        of_workers, of_brokers, deck = WORKER_FAULTS, BROKER_FAULTS, []
+        if self.options.nodes >= 3:
+            of_workers, of_brokers = [*of_workers, "silence"], of_brokers + CLUSTER_FAULTS
         while len(deck) < self.options.faults:
-            deck += self._random.sample(kinds, len(kinds))
+            places = [
+                ((place + 0.5) / len(kinds), fault)
+                for kinds in (of_workers, of_brokers)
+                for place, fault in enumerate(self._random.sample(kinds, len(kinds)))
+            ]
+            deck += [fault for _, fault in sorted(places)]
         return deck[: self.options.faults]
 
     def _strike(self, fault, number):
-        options, random = self.options, self._random
-        ahead = _SLICES_AHEAD * options.records // options.faults
-        self._wait(lambda: self._fed - self._committed() <= ahead)
-        if fault in BROKER_FAULTS:
-            self._wait(lambda: "broker" not in self._healing and self._kafka.is_replicated())
-            victim = random.randrange(options.nodes)
-        else:
+        options, random, workers = self.options, self._random, self._crew.workers
+        self._wait(lambda: self._fed - self._committed() <= options.slices_ahead * self._slice)
+        if fault in WORKER_FAULTS or fault == "silence":
             victim = random.randrange(options.workers)
-            awaited = "Assigned" if random.random() < 0.8 else ""  # Some are struck while they start.
-            self._wait(lambda: victim not in self._healing and awaited in self._workers[victim].log)
+            awaited = "Assigned" if random.random() < 0.8 or fault == "silence" else ""  # Some are still starting.
+            self._wait(lambda: victim not in self._healing and awaited in workers[victim].log)
+        else:
+            self._wait(lambda: self._broker_fault.done() and self._kafka.is_replicated())
+            victim = random.randrange(options.nodes)
         self._feed(options.records * number // options.faults)
         time.sleep(random.uniform(0, 0.8))
         self._say(f"{number}: {fault} {victim}, with {self._fed:,} records fed")
-        self._hurt(fault, victim)
+        soon, late = random.uniform(0, 1), random.uniform(0.5, 2) * options.session_timeout
+        if fault == "silence":
+            self._silence(victim)
+        elif fault in WORKER_FAULTS:
+            self._hurt_worker(fault, victim, soon, late)
+        else:
+            self._broker_fault.result()
+            self._broker_fault = self._operator.submit(self._hurt_broker, fault, victim, soon, late)
         self.dealt[fault] += 1
 
-    def _hurt(self, fault, victim):
-        cluster, random = self._cluster, self._random
-        soon, late = random.uniform(0, 1), random.uniform(0.5, 2) * self.options.session_timeout
-        if fault == "restart broker":
-            cluster.kill(victim)
-            self._heal("broker", soon, lambda: cluster.start(victim))
-        elif fault == "freeze broker":
-            cluster.freeze(victim)
-            self._heal("broker", late, lambda: cluster.thaw(victim))
-        elif fault == "freeze":
-            self._workers[victim].freeze()
-            self._heal(victim, late, self._workers[victim].thaw)
+    def _silence(self, victim):
+        """As at a NAT reset: open connections carry nothing for good, and new ones work."""
+        networks = self._crew.networks
+        if self._random.random() < 0.5:
+            networks[victim].silence()
         else:
-            self._check_workers()
-            worker = self._workers.pop(victim)
-            if fault == "terminate":
-                self._terminate(victim, worker)
-            worker.kill()
-            if fault == "wipe":
-                shutil.rmtree(self._directory / f"state-{victim}", ignore_errors=True)
-            self._heal(victim, soon, lambda: self._start(victim))
+            node = self._random.randrange(self.options.nodes)
+            for network in networks:
+                network.silence(node)
 
-    def _heal(self, victim, after, cure):
-        self._healing[victim] = (time.monotonic() + after, cure)
+    def _hurt_worker(self, fault, victim, soon, late):
+        crew, now = self._crew, time.monotonic()
+        if fault == "freeze":
+            crew.freeze(victim)
+            self._healing[victim] = (lambda: time.monotonic() >= now + late, crew.thaw)
+        elif fault == "terminate":
+            crew.terminate(victim)
+            self._healing[victim] = (lambda: victim not in crew.workers, crew.start)
+        else:
+            crew.kill(victim, wipe=fault == "wipe")
+            self._healing[victim] = (lambda: time.monotonic() >= now + soon, crew.start)
 
-    def _start(self, number):
-        self._workers[number] = WorkerProcess(
-            "tests.chaos.app:topology",
-            self._directory / f"worker-{number}.log",
-            {JOURNAL: self._directory / "journal"},
-            brokers=self._cluster.brokers,
-            state_dir=self._directory / f"state-{number}",
-            session_timeout=self.options.session_timeout,
-            commit_interval=0.5,
-        )
+    def _hurt_broker(self, fault, node, soon, late):
+        cluster = self._cluster
+        if fault == "restart broker":
+            cluster.kill(node)
+            time.sleep(soon)
+            cluster.start(node)
+        elif fault == "freeze broker":
+            cluster.freeze(node)
+            time.sleep(late)
+            cluster.thaw(node)
+        elif fault == "isolate broker":
+            self._isolate(node, 1 + 2 * soon)
+        elif fault == "election":
+            elect_other_leaders(cluster.brokers)
+        else:
+            with quota(cluster.brokers, GROUP, _QUOTA_BYTES_A_RECORD * self._slice):
+                time.sleep(late)
 
-    def _terminate(self, number, worker):
-        worker.process.terminate()
-        self._wait(lambda: worker.process.poll() is not None)
-        if worker.wait() and worker.log:  # One that has said nothing may have been stopped while Python was starting.
-            raise Broken(f"Worker {number} answered SIGTERM with status {worker.wait()}:\n{worker.log[-3000:]}")
-
-    def _check_workers(self):
-        for number, worker in self._workers.items():
-            if (status := worker.process.poll()) is None:
-                continue
-            # A worker does not wait for a cluster that it has never reached, and leaves that to its supervisor.
-            if "Assigned" in worker.log or "Cannot connect" not in worker.log:
-                raise Broken(f"Worker {number} exited by itself with status {status}:\n{worker.log[-3000:]}")
-            self._start(number)
-
-    def _cure(self):
-        for victim, (when, cure) in list(self._healing.items()):
-            if time.monotonic() >= when:
-                del self._healing[victim]
-                cure()
+    def _isolate(self, node, seconds):
+        """It stays cut off for so long after the others have replaced it as a leader."""
+        cluster = self._cluster
+        other = f"127.0.0.1:{cluster.ports[node - 1]}"
+        cluster.isolate(node)
+        try:
+            eventually(lambda: node not in live_nodes(other))
+            time.sleep(seconds)
+        finally:
+            cluster.reunite()
+        eventually(lambda: node in live_nodes(other))
 
     def _wait(self, condition):
         def tend():
-            self._cure()
-            self._check_workers()
+            self._crew.check()
+            for victim, (is_due, cure) in list(self._healing.items()):
+                if is_due():
+                    del self._healing[victim]
+                    cure(victim)
+            for work in (*self._feeding, self._broker_fault):
+                if work.done() and work.exception():
+                    raise RuntimeError("The storm itself has failed.") from work.exception()
             return condition()
 
-        eventually(tend, self._deadline - time.monotonic(), pace=0.4)
+        eventually(tend, self._deadline - time.monotonic())
 
     def _feed(self, total):
+        def send(ids):
+            places = self._kafka.send(SOURCE, ((str(key_of(id)), str(id)) for id in ids))
+            self._crew.fed |= {partition: offset + 1 for partition, offset in places}
+
         if self.options.nodes < 3:  # Nothing can be written until the broker is back.
-            self._wait(lambda: "broker" not in self._healing)
-        self._kafka.send(SOURCE, ((str(key_of(id)), str(id)) for id in range(self._fed, total)))
+            self._wait(self._broker_fault.done)
+        self._feeding.append(self._feeder.submit(send, range(self._fed, total)))
         self._fed = total
 
     def _committed(self):
-        if self.options.nodes < 3 and "broker" in self._healing:
-            return 0
-        return sum(offset or 0 for offset in self._kafka.committed(GROUP, SOURCE))
+        """As the workers report it. Asking Kafka would hold the storm up whenever the coordinator is hurt."""
+        return sum(self._crew.committed.values())
 
     def _drain(self):
         self._say("draining")
-        self._wait(lambda: not self._healing)
-        self._feed(self.options.records)
+        self._wait(lambda: not self._healing and self._broker_fault.done() and self._feeding[-1].done())
         self._wait(lambda: self._kafka.has_finished(GROUP, SOURCE) and self._kafka.has_finished(GROUP, REPARTITION))
-        for number in list(self._workers):
-            self._terminate(number, self._workers.pop(number))
+        closed = len(windows_of(self._fed, self._slice))
+        self._wait(lambda: len(self._kafka.read(WINDOWS)) >= closed or self._kafka.read(LATE))
+        for number in self._crew.workers:
+            self._crew.terminate(number)
+        self._wait(lambda: not self._crew.workers)
 
     def _judge(self):
         self._say("judging")
@@ -192,3 +238,23 @@ class Storm:
         History(inputs, calls).check(KeyOrder())
         reruns = len(calls) - len({(call.id, call.step) for call in calls})
         self._say(f"{len(outputs):,} outputs are exact. Of {len(calls):,} sampled calls, {reruns:,} were reruns.")
+
+    def _judge_windows(self):
+        if late := self._kafka.read(LATE):
+            raise Broken(f"{len(late)} records were late, the first of them {late[0].value()}")
+        expected = windows_of(self._fed, self._slice)
+        found = Counter(tuple(json.loads(message.value())) for message in self._kafka.scan(WINDOWS))
+        if found != expected:
+            raise Broken(f"Windows are missing: {list(expected - found)[:5]}, and extra: {list(found - expected)[:5]}")
+        self._say(f"{found.total():,} windows are exact.")
+
+    def _judge_reports(self):
+        witnesses = self._crew.witnesses
+        endings = [ending for witness in witnesses for ending in witness.endings]
+        kinds = Counter(kind for witness in witnesses for kind in witness.kinds)
+        exits = sum(ending.exit_status is not None for ending in endings)
+        self._say(f"{len(endings):,} reports: {exits} exits, and stalls with these verdicts: {dict(kinds)}.")
+        History(endings=endings).check(Loud())
+        self._say(f"Quotas delayed {self._crew.throttled:,} writes.")
+        if self.dealt["quota"] > 2 and not self._crew.throttled:
+            raise Broken("No quota had any effect")
