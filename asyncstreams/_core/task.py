@@ -138,7 +138,10 @@ class Task(Owner):
         if job.expansion or job.call is not None or self.buffer.has_room_to_expand:
             return True
         job.waits_for = Wait.ROOM
-        self._crowded.append(job)
+        if job.underway:  # Its results take memory already, so no further call goes before it.
+            self._crowded.appendleft(job)
+        else:
+            self._crowded.append(job)
         self._queued += 1
         return False
 

@@ -66,10 +66,29 @@ class FlatMap(Step):
     def __init__(self, context: OperatorContext, function: Callable[[Any], Any]) -> None:
         super().__init__(context, partial(gather_async if is_async(function) else gather, function))
         self.expands = True
+        self._spread = _Spread(context)
+
+    def connect(self, ports: list[Operator | None]) -> None:
+        self._spread.connect(ports)
 
     def deliver(self, job: Job, item: Item, result: Any) -> Operator | None:
-        for number, value in enumerate(result):
-            job.fork(self.next, item.child(value, b"%s%d" % (self.tag, number)))
+        item.value = result
+        job.underway = True
+        return self._spread
+
+
+class _Spread(Operator):
+    """Makes an item of each result of a `flat_map`. Calls may return together, so it too waits for room."""
+
+    def __init__(self, context: OperatorContext) -> None:
+        super().__init__(*context.identity)
+        self.expands = True
+        self._tag = context.tag
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        job.underway = False
+        for number, value in enumerate(item.value):
+            job.fork(self.next, item.child(value, b"%s%d" % (self._tag, number)))
         return None
 
 

@@ -181,6 +181,21 @@ async def test_records_are_expanded_only_as_the_buffer_has_room(expansion, next_
     assert len(shipped) == 30 * lines.EACH
 
 
+async def test_calls_that_return_together_are_expanded_only_as_the_buffer_has_room():
+    async def split(order):
+        await asyncio.sleep(1)
+        return [order] * 200
+
+    topology = Topology("orders", buffer_bytes=100_000)
+    topology.source("in", value=int).flat_map(split).map(look_up).sink("out")
+    async with Harness(topology) as harness:
+        await send_all(harness, range(200))
+        with traced() as peak:
+            await harness.advance(1.5)
+            assert peak() < 3
+        assert harness.status().buffered == 200
+
+
 async def test_a_record_that_makes_more_than_the_whole_buffer_still_passes():
     lines, topology = Lines(), Topology("orders", buffer_bytes=1000)
     halves = topology.source("in", value=int).flat_map(lines.split).map(lines.ship).flat_map(lambda line: [line] * 2)

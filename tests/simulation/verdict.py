@@ -193,7 +193,8 @@ def all_in_place(processes, workers):
     return len(processes) == workers and all(
         process.worker.started.is_set()
         and process.worker.membership.stable.is_set()
-        and not (process.worker.context.shutdown.begun.is_set() or process.dead or process.broker._link.frozen)
+        and not (process.worker.context.shutdown.begun.is_set() or process.dead)
+        and not (process.broker._link.frozen or process.broker._link.silent)
         and not _is_moving(process)
         and not any(job.dropped for job in process.worker.capacity.runners.calling())
         and all(
