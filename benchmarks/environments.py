@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,6 @@ import tempfile
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from benchmarks.cache import CACHE, locked, short_digest
@@ -82,8 +82,8 @@ def build(name: str, python: str) -> Environment:
 
 
 def in_place() -> Environment:
-    """This interpreter and this checkout as they are, with whatever extension modules lie beside the source."""
-    compiled = any((REPOSITORY / OURS).rglob(f"*{EXTENSION_SUFFIXES[0]}"))
+    """This interpreter and this checkout as they are. A core that was built from other source is not used."""
+    compiled = runpy.run_path(str(REPOSITORY / OURS / "_build.py"))["is_built"]()
     versions = {"python": platform.python_version(), OURS: _build_name(compiled)}
     return Environment(Path(sys.prefix), versions, REPOSITORY)
 
