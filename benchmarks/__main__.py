@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 from benchmarks import environments, feeds, report, tables
 from benchmarks.arguments import parse
+from benchmarks.calls.catalog import CALL_ROWS
+from benchmarks.calls.rig import Rig, measure
 from benchmarks.environments import REPOSITORY, Environment, find_python
 from benchmarks.errors import Failure
 from benchmarks.events.playing import Player
@@ -97,6 +99,19 @@ def events(arguments: Namespace) -> bool:
     return all_well
 
 
+def calls(arguments: Namespace) -> bool:
+    environment = environments.in_place()
+    announce(environment)
+    results = Results(arguments.results or (None if arguments.smoke else LATEST))
+    with kafka(arguments.brokers) as broker:
+        outcomes = [
+            measure(name, CALL_ROWS[name], Rig(broker, environment, arguments.smoke), results)
+            for name in arguments.rows * arguments.repeats
+        ]
+    print(f"\n{tables.calls(results)}")
+    return all(outcomes)
+
+
 def prepare(arguments: Namespace) -> bool:
     built = build_all([*environments_of(arguments.cases), PY_SPY], find_python(arguments.python))
     for name, outcome in built.items():
@@ -120,7 +135,15 @@ def write_report(arguments: Namespace) -> bool:
     return True
 
 
-COMMANDS = {"run": run, "tune": tune, "events": events, "prepare": prepare, "clean": clean, "report": write_report}
+COMMANDS = {
+    "run": run,
+    "tune": tune,
+    "events": events,
+    "calls": calls,
+    "prepare": prepare,
+    "clean": clean,
+    "report": write_report,
+}
 
 
 def main() -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from benchmarks.calls.catalog import CALL_ROWS
 from benchmarks.events.catalog import ENTRANTS, EVENTS, PEERS
 from benchmarks.profiler import PROFILERS
 from benchmarks.targets import TARGET_CASES
@@ -43,6 +44,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_run(commands.add_parser("run", help="measure, and save the figures (the default)"))
     _add_tune(commands.add_parser("tune", help="one short run of this checkout as it is; saves no figures"))
     _add_events(commands.add_parser("events", help="measure the pauses of joins, stops, crashes and a bad network"))
+    _add_calls(commands.add_parser("calls", help="measure the features for paid calls, on this checkout as it is"))
     _add_prepare(commands.add_parser("prepare", help="build the environments, and write the inputs to a broker"))
     _add_brokers(commands.add_parser("clean", help="delete the inputs that were kept on a broker"), required=True)
     _add_results(commands.add_parser("report", help="rewrite the tables and the chart of docs/benchmarks.md"))
@@ -53,6 +55,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         arguments.cases = _chosen_events(arguments) if "events" in arguments else _chosen_cases(arguments)
         if not arguments.cases:
             parser.error("none of those contenders runs any of those workloads or events")
+    if arguments.command == "calls":
+        arguments.rows = [name for name in CALL_ROWS if not arguments.rows or name in set().union(*arguments.rows)]
     if results := getattr(arguments, "results", None):
         needed = results if arguments.command == "report" else results.parent
         if not needed.exists():
@@ -111,6 +115,16 @@ def _add_events(parser: argparse.ArgumentParser) -> None:
     add("--smoke", action="store_true", help="little state and few partitions, to see that it works; saves no figures")
     _add_brokers(parser)
     _add_python(parser)
+    _add_results(parser)
+
+
+def _add_calls(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"Rows: {', '.join(CALL_ROWS)}."
+    add = parser.add_argument
+    add("rows", type=names_among(CALL_ROWS, {}), nargs="*", metavar="ROW", help="names or patterns (all)")
+    add("--repeats", type=above_zero(int), default=1, help="runs of each row (1)")
+    add("--smoke", action="store_true", help="small runs, to see that it works; saves no figures")
+    _add_brokers(parser)
     _add_results(parser)
 
 

@@ -12,6 +12,7 @@ BLOCKS = {
     "peers-ahead": tables.peers_ahead,
     "targets": tables.targets,
     "events": tables.events,
+    "calls": tables.calls,
     "comparisons": tables.comparisons,
     "details": tables.details,
 }

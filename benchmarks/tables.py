@@ -2,7 +2,9 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+from benchmarks.calls.catalog import CALL_ROWS, CALL_TARGETS
 from benchmarks.events.catalog import EVENT_TARGETS, PEERS
 from benchmarks.results import Results
 from benchmarks.targets import COMPARISONS, TARGETS, Target
@@ -49,6 +51,15 @@ def targets(results: Results) -> str:
 
 def comparisons(results: Results) -> str:
     return verdicts(COMPARISONS, results)
+
+
+def calls(results: Results) -> str:
+    rows = [row for name, row in results.rows.items() if _is_of_calls(name)]
+    return f"{verdicts(CALL_TARGETS, results)}\n\n{_conditions(rows)}" if rows else NOTHING
+
+
+def _is_of_calls(row: str) -> bool:
+    return row.partition("/")[0] in CALL_ROWS
 
 
 def verdicts(judged: Iterable[Target], results: Results) -> str:
@@ -112,7 +123,10 @@ def details(results: Results) -> str:
 
 
 def conditions(results: Results) -> str:
-    rows = results.rows.values()
+    return _conditions([row for name, row in results.rows.items() if not _is_of_calls(name)])
+
+
+def _conditions(rows: Sequence[dict[str, Any]]) -> str:
     versions = {f"{name} {version}" for row in rows for name, version in row["versions"].items()}
     facts = {
         "Date": {row["date"] for row in rows},
@@ -121,7 +135,7 @@ def conditions(results: Results) -> str:
         "Length of a run": {f"{row['seconds']:g} s" for row in rows if "seconds" in row},
         "Versions": versions,
     }
-    return "\n".join(f"- {name}: {', '.join(sorted(found))}" for name, found in facts.items()) if rows else NOTHING
+    return "\n".join(f"- {name}: {', '.join(sorted(found))}" for name, found in facts.items() if found) or NOTHING
 
 
 def _cell(results: Results, workload: str, contender: str) -> str:

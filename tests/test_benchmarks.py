@@ -3,6 +3,7 @@ import random
 import pytest
 
 from benchmarks import arguments, feeds, report, tables
+from benchmarks.calls.catalog import CALL_ROWS, CALL_TARGETS
 from benchmarks.environments import copy_uncompiled
 from benchmarks.errors import Failure
 from benchmarks.events.catalog import EVENT_TARGETS, EVENTS
@@ -248,3 +249,8 @@ def test_the_table_of_events_says_when_there_was_no_standby():
     results.add("stop/kafka-streams", CONDITIONS, {"pause_s": 0.4, "standbys": 1})
     row = next(line for line in tables.events(results).splitlines() if "stops" in line)
     assert [cell.strip() for cell in row.split("|")[3:-1]] == ["**missed**", "2.3 s, no standby", "0.4 s"]
+
+
+def test_every_row_of_calls_has_a_target_and_a_name_of_its_own():
+    assert {name for target in CALL_TARGETS for name, _ in target.compared} == CALL_ROWS.keys()
+    assert not CALL_ROWS.keys() & (WORKLOADS.keys() | EVENTS.keys())

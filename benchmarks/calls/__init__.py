@@ -1,0 +1,1 @@
+"""What the features for paid calls cost. A module here adds rows by defining `ROWS` and `TARGETS`."""
