@@ -1,6 +1,7 @@
 """The storm's workers: each behind a network of its own, and watched through its status page."""
 
 import json
+import re
 import shutil
 import threading
 import time
@@ -70,7 +71,7 @@ class Crew:
             if (status := worker.process.poll()) is None:
                 continue
             # A worker does not wait for a cluster that it has never reached, and leaves that to its supervisor.
-            never_connected = "Assigned" not in worker.log and "Cannot connect" in worker.log
+            never_connected = "Assigned" not in worker.log and re.search("error: Cannot (connect|reach)", worker.log)
             if not worker.told_to_stop:
                 worker.witness.exited(status, worker.log)
                 if not never_connected:

@@ -128,6 +128,10 @@ class Rig(Scene):
     def await_members(self, members):
         return eventually(lambda: len(found := self.kafka.assignments(self.group)) == members and found)
 
+    def await_shares(self, sizes):
+        """A move takes more than one rebalance, so the first assignment to all members may not be the last."""
+        eventually(lambda: sorted(len(share) for share in self.kafka.assignments(self.group)) == sizes)
+
     def await_end(self, topic=None):
         eventually(lambda: self.kafka.has_finished(self.group, topic or self.source))
 

@@ -62,7 +62,7 @@ def test_a_saturated_transactional_worker_gains_a_peer(rig):
     rig.start(tally(rig), **small)
     eventually(lambda: len(rig.calls()) == 10)
     rig.start(tally(rig), **small)
-    assert [len(share) for share in rig.await_members(2)] == [2, 2]
+    rig.await_shares([2, 2])
     eventually(lambda: len({call.process for call in rig.calls()}) == 2)
     rig.release()
     rig.check_exact()
@@ -92,7 +92,7 @@ def test_workers_that_differ_never_hold_tasks_together(rig, difference, caplog):
     if difference == "inputs":
         changed.source(other).sink(rig.sink)
     newer = rig.start(changed)
-    assert sorted(len(share) for share in rig.await_members(2)) == [0, 4 + (difference == "inputs")]
+    rig.await_shares([0, 4 + (difference == "inputs")])
     eventually(lambda: "Standing by" in caplog.text)
     rig.feed(keys(100))
     rig.await_end()
@@ -125,7 +125,7 @@ def test_a_static_member_restarts_without_a_rebalance(rig, restarted, caplog):
 def test_a_static_member_that_returns_with_another_guarantee_does_not_keep_its_share(rig):
     start_static_pair(rig, relay)[1].stop()
     rig.start(relay(rig), instance_id="second", session_timeout=30, guarantee="exactly_once")
-    eventually(lambda: sorted(len(share) for share in rig.kafka.assignments(rig.group)) == [0, 2])
+    rig.await_shares([0, 2])
     rig.feed(keys(100))
     rig.check_exact()
 

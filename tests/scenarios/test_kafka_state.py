@@ -87,7 +87,7 @@ def test_a_join_notices_crc32_and_key_by_mends_it(rig):
         stream.join(topology.table(table, value=int, name="table")).map(lambda pair: pair[:1]).sink(rig.sink)
         return topology
 
-    with pytest.raises(AsyncStreamsError, match=r"is partitioned by .* Repartition the stream with key_by"):
+    with pytest.raises(AsyncStreamsError, match=r"is partitioned by .* Put key_by on the stream"):
         rig.catch_up(joining(f"{rig.group}-naive", lambda stream: stream))
     rig.sink += "-mended"
     rig.catch_up(joining(rig.group, lambda stream: stream.key_by(lambda id: f"k{id}", name="again", key=str)))

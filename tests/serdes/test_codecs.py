@@ -279,7 +279,7 @@ print(sorted(extras & set(sys.modules)))
 
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch, registry):
     monkeypatch.setitem(sys.modules, "fastavro", None)
-    with pytest.raises(UsageError, match=r'pip install "confluent-kafka\[avro,schemaregistry\]>=[\d.]+"$'):
+    with pytest.raises(UsageError, match=r'pip install "confluent-kafka\[avro,schemaregistry\]>=[\d.]+" "fastavro.*"$'):
         Avro(registry)
     monkeypatch.setattr(importlib.metadata, "requires", lambda name: None)
     with pytest.raises(UsageError, match=r'pip install "\.\[avro\]"'):

@@ -30,7 +30,7 @@ class Watch:
             partitions = [partition for lifecycle in lifecycles(process) for partition in lifecycle.feeds]
             done = self._done_by(process, partitions)
             before, since = self._progress.get(process, (None, now))
-            is_excused = process.dead or process.broker._link.frozen or all(map(self._world.is_committed, partitions))
+            is_excused = process.dead or _cannot_know(process) or all(map(self._world.is_committed, partitions))
             if done != before or is_excused:
                 self._progress[process] = (done, now)
             elif now >= since + _STALL:
@@ -49,3 +49,9 @@ class Watch:
     def _done_by(self, process, partitions):
         commits = [self._world.ledger.summaries.get(partition) for partition in partitions]
         return commits, [task.finished for task in process.worker.membership.tasks()]
+
+
+def _cannot_know(process):
+    """Whether it is frozen, or reads from a stale leader that no other node contradicts."""
+    link = process.broker._link
+    return link.frozen or any(ends.believed for ends in link.stale_ends.values())

@@ -51,8 +51,8 @@ class Origins(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         message = record.getMessage()
         record.msg, record.args = self.rewrite(message).replace("Give them keys", "Give them keys with --key"), ()
-        # Topics and partitions mean nothing here, and every dead letter is shown when it is written.
-        return not (message.startswith(("Created ", "Assigned ")) or "It was dead-lettered" in message)
+        # Workers, topics and partitions mean nothing here, and every dead letter is shown when it is written.
+        return not (message.startswith(("Starting ", "Created ", "Assigned ")) or "It was dead-lettered" in message)
 
 
 def header_for(name: str, number: int) -> Headers:
