@@ -8,10 +8,11 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from datetime import datetime
 from typing import Any, TypeVar, overload
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
-from asyncstreams._api.record import DeadLetter, Windowed
+from asyncstreams._api.record import DeadLetter, GivenHeaders, Windowed
 from asyncstreams._api.store import Store
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._config.extras import require
@@ -54,6 +55,18 @@ class App:
         if node is None or (not hasattr(store_or_table, "changes") and node.kind != "global_table"):
             raise UsageError(f"get takes a Store or a table, not {type(store_or_table).__name__}.")
         return await look_up(self._worker, node.name, key, is_global=node.kind == "global_table")
+
+    async def send(
+        self,
+        topic: str,
+        value: Any,
+        key: Any = None,
+        *,
+        timestamp: datetime | int | None = None,
+        headers: GivenHeaders | None = None,
+    ) -> None:
+        """Writes one record with the topology's codecs for `topic`, and returns when it is acknowledged."""
+        await self._worker.context.sender.send(None, topic, value, key, timestamp, headers)
 
     async def replay(self, where: Callable[[DeadLetter], object] | None = None) -> int:
         """Runs dead letters again, each at most once, and returns how many. `where` picks among them."""

@@ -48,6 +48,7 @@ class Node:
     waits: bool = False  # Whether it is known to make async calls.
     input: Input | None = None
     topic: str | None = None  # What it writes to, if that is fixed.
+    writes: tuple[Any, Any] = (UNKNOWN, UNKNOWN)  # A sink's key and value types, where they are given.
     stores: list[Stored] = field(default_factory=list)
     beside: Node | None = None  # A node whose state it shares, and which must therefore be in its stage.
     timed: bool = False  # Whether its results depend on event time.

@@ -38,7 +38,7 @@ class KeyValue(ABC, Generic[T]):
 
 
 class Context(ABC, Generic[Out]):
-    """Nothing done through it takes effect unless the attempt succeeds and the record finishes."""
+    """What it emits, stores and schedules takes effect only if the attempt succeeds and the record finishes."""
 
     __slots__ = ()
 
@@ -55,6 +55,18 @@ class Context(ABC, Generic[Out]):
     @abstractmethod
     def emit(self, value: Out, headers: GivenHeaders | None = None) -> None:
         """Passes a value on, with the input's key, event time and headers, and `headers` added."""
+
+    @abstractmethod
+    async def send(
+        self,
+        topic: str,
+        value: Any,
+        key: Any = ...,
+        *,
+        timestamp: datetime | int | None = None,
+        headers: GivenHeaders | None = None,
+    ) -> None:
+        """Writes one record at once, with the input's key by default. It stays if the attempt fails afterwards."""
 
     @abstractmethod
     def state(self, store: Store[T]) -> KeyValue[T]: ...

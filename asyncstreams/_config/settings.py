@@ -67,9 +67,9 @@ def one_of(*choices: str) -> Parser:
     return parse
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """A sentence that suggests the closest of `known`, or nothing."""
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), n=1, cutoff=0.5))
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1, cutoff))
 
 
 def _text(value: object, what: str) -> str:

@@ -220,7 +220,7 @@ class Stream(Generic[K, V]):
         nullable = place.value is not UNKNOWN and admits_none(place.value)
         build = partial(Sink, topic=topic, key=key, value=value, headers=added, upstream_nullable=nullable)
         node = place.graph.add("sink", f"sink:{fixed or hints.name_of(topic, 'chosen')}", build)
-        node.topic = fixed
+        node.topic, node.writes = fixed, (key, value)
         place.then(node, UNKNOWN)
 
     def count(self, *, name: str) -> Table[K, int]:

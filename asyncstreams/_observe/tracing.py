@@ -36,6 +36,7 @@ class Tracing:
         self._tracer = trace.get_tracer("asyncstreams")
         self._secrets = secrets_of(worker.settings)
         self._open: set[Job] = set()
+        worker.sender.trace_headers = _current_headers
 
     def watch(self, step: Call) -> None:
         step.function = self._traced(step, step.function)
@@ -198,6 +199,12 @@ class _Awaited:
     async def _run(self) -> Any:
         with self._around():
             return await self._work
+
+
+def _current_headers() -> Headers:
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    return [(name, value.encode()) for name, value in carrier.items()]
 
 
 def _links(contexts: list[Context]) -> list[Link]:

@@ -1,8 +1,9 @@
 """What an operator is built from."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Coroutine, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from asyncstreams._calls.call import Call
 from asyncstreams._calls.runners import Runners
@@ -29,6 +30,7 @@ class OperatorContext:
     environment: Environment
     warnings: Warnings
     destination: Callable[[str], Destination]  # Raises `Pending` for a topic that has not been looked up yet.
+    send: Callable[..., Coroutine[Any, Any, None]]  # Writes a record outside the task's transaction.
     canonical_topics: Container[str | None]  # The repartition topics in which equal keys have equal bytes.
     global_stores: Mapping[Node, GlobalStore]
     runners: Runners

@@ -20,6 +20,10 @@ def headers_size(headers: Headers) -> int:
     return size
 
 
+def _record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
+    return RECORD_OVERHEAD + len(key or b"") + len(value or b"") + headers_size(headers)
+
+
 def _timestamp_limit(config: Mapping[str, str], side: str) -> tuple[int, str]:
     """How far to that side of its clock the broker takes a timestamp, and the setting that says so.
 
@@ -66,14 +70,31 @@ class Destination:
         if headers:
             size += headers_size(headers)
         if size > self.limit:
-            raise ValueError(
-                f"The output takes {size:,} bytes, and {self.topic} takes at most {self.limit:,}. "
-                "Make it smaller, or raise the topic's max.message.bytes."
-            )
+            raise self._too_large(size)
         if not self.earliest <= timestamp <= self.latest:
             timestamp = self._checked(timestamp)
         job.outputs.append(Output(self.partitions[number], key, value, timestamp, headers))
         job.output_size += size
+
+    def output(self, key: bytes | None, value: bytes | None, timestamp: int, headers: Headers, spread: int) -> Output:
+        """A record that belongs to no job. `spread` places it if it has no key."""
+        if not self.fits(key, value, headers):
+            raise self._too_large(_record_size(key, value, headers))
+        if key is None and self._compacted:
+            raise ValueError("It is compacted, so each record needs a key.")
+        number = spread % len(self.partitions) if key is None else partition_of(key, len(self.partitions))
+        if not self.earliest <= timestamp <= self.latest:
+            timestamp = self._checked(timestamp)
+        return Output(self.partitions[number], key, value, timestamp, headers)
+
+    def fits(self, key: bytes | None, value: bytes | None, headers: Headers) -> bool:
+        return _record_size(key, value, headers) <= self.limit
+
+    def _too_large(self, size: int) -> ValueError:
+        return ValueError(
+            f"The output takes {size:,} bytes, and {self.topic} takes at most {self.limit:,}. "
+            "Make it smaller, or raise the topic's max.message.bytes."
+        )
 
     def _place_keyless(self, job: Job) -> int:
         if self._compacted:

@@ -5,7 +5,7 @@ attempt needs no undoing, and a handler in a thread, or one that outlives its ti
 """
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
 from asyncstreams._operators.remote import run_remotely, snapshot
+from asyncstreams._operators.routes import OwnKey
 from asyncstreams._operators.stateful import check_size, state_of, write
 from asyncstreams._operators.steps import Step
 from asyncstreams._state.keyed import StoreInfo
@@ -60,6 +61,7 @@ class Process(Step):
         )
         self.lag = context.node.lag
         self.wall = context.environment.wall
+        self.send = context.send
         self.on_timer: OnTimer | None = None
         self._warned_of_seconds = False
 
@@ -161,6 +163,15 @@ class LiveContext(Context[Any]):
         if headers:
             child.headers = (*child.headers, *header_pairs(headers))
         self._emitted.append(child)
+
+    def send(
+        self, topic: Any, value: Any, key: Any = Ellipsis, *, timestamp: Any = None, headers: Any = None
+    ) -> Coroutine[Any, Any, None]:
+        if not self._open:
+            raise self._closed()
+        if key is Ellipsis:
+            key = OwnKey(self._item.key, self._item.key_codec)
+        return self._step.send(self._job, topic, value, key, timestamp, headers)
 
     def state(self, store: Any) -> KeyValue[Any]:
         try:

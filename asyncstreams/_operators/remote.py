@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from asyncstreams._api.context import Context, KeyValue
 from asyncstreams._api.durations import Duration
@@ -33,6 +33,9 @@ class RemoteContext(Context[Any]):
 
     def emit(self, value: Any, headers: GivenHeaders | None = None) -> None:
         self._log.append(("emit", detached(value), {"headers": header_pairs(headers or ())}))
+
+    def send(self, topic: str, value: Any, key: Any = ..., *, timestamp: Any = None, headers: Any = None) -> NoReturn:
+        raise UsageError("ctx.send needs the event loop, which a step with run_in='process' lacks. Use ctx.emit.")
 
     def state(self, store: Store[Any]) -> KeyValue[Any]:
         if store._name not in self._values:

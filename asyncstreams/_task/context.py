@@ -15,6 +15,7 @@ from asyncstreams._operators.warnings import Warnings
 from asyncstreams._task.destinations import Destinations
 from asyncstreams._task.outage import Outage
 from asyncstreams._task.pace import Pace
+from asyncstreams._task.sending import Sender
 from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.internal import InternalTopics
 from asyncstreams._topics.source_ids import SourceIds
@@ -58,6 +59,7 @@ class WorkerContext:
     source_ids: SourceIds
     topic_marks: TopicMarks
     destinations: Destinations
+    sender: Sender
     pace: Pace
     outage: Outage
     offload: Offload

@@ -51,6 +51,7 @@ class Program:
                 environment=context.environment,
                 warnings=context.warnings,
                 destination=context.destinations.get,
+                send=context.sender.send,
                 canonical_topics=context.topics.canonical_topics,
                 global_stores=global_stores,
                 runners=capacity.runners,

@@ -1,4 +1,4 @@
-"""The topics that a sink's function chooses. One that cannot be had is the error of the record that named it."""
+"""The topics that a sink's function or a send chooses. One that cannot be had is the error of whoever named it."""
 
 import asyncio
 
@@ -20,6 +20,13 @@ class ChosenTopics:
         """Raises if the topic was refused a moment ago."""
         if topic in self._refusals:
             raise ValueError(f"The sink's function chose {topic}. {self._refusals[topic]}")
+
+    def refusal(self, topic: str) -> str:
+        """Why `find` has just given None."""
+        return self._refusals[topic]
+
+    async def exists(self, topic: str) -> bool:
+        return topic in await self._broker.topics([topic])
 
     async def find(self, topic: str) -> int | None:
         """Finds or makes the topic, and gives its partition count. After None, `check` raises the reason."""

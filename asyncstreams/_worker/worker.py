@@ -20,6 +20,7 @@ from asyncstreams._config.settings import Settings
 from asyncstreams._core.buffer import Buffer
 from asyncstreams._core.ports import Tracer
 from asyncstreams._environment import Environment
+from asyncstreams._operators.routes import Routes
 from asyncstreams._operators.warnings import Warnings
 from asyncstreams._plan import Plan, Stage
 from asyncstreams._state import descriptors
@@ -33,6 +34,7 @@ from asyncstreams._task.outage import Outage
 from asyncstreams._task.pace import Pace
 from asyncstreams._task.program import Program
 from asyncstreams._task.restore import tombstones_kept
+from asyncstreams._task.sending import Sender
 from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.chosen import ChosenTopics
 from asyncstreams._topics.internal import InternalTopics
@@ -95,6 +97,7 @@ class Worker:
             stack.callback(self.capacity.limits.close)
             stack.enter_context(self._pools)
             stack.push_async_callback(self.context.broker.close)
+            stack.push_async_callback(self.context.sender.close)
             if not shutdown.begun.is_set():
                 async with shutdown.interrupts():
                     await self._prepare(stack)
@@ -146,13 +149,16 @@ class Worker:
         broker = environment.broker(settings)
         topics = InternalTopics(broker, self.plan, settings, environment.random)
         outage = Outage()
+        destinations = Destinations(topics, ChosenTopics(broker, topics, settings), outage, environment.wall)
+        routes = Routes(self.plan, settings, as_json=environment.as_json)
         return WorkerContext(
             settings=settings,
             environment=environment,
             broker=broker,
             topics=topics,
             source_ids=SourceIds(broker, self.plan, settings, environment.wall),
-            destinations=Destinations(topics, ChosenTopics(broker, topics, settings), outage, environment.wall),
+            destinations=destinations,
+            sender=Sender(routes, destinations, broker, outage, environment.wall),
             topic_marks=TopicMarks(broker),
             pace=Pace(broker, settings),
             outage=outage,
@@ -284,6 +290,8 @@ class Worker:
             await self._commit_last()
         if last.cancelled_caught:
             log.warning("The broker did not take the last commit in time. Its records will run again.")
+        with anyio.CancelScope(deadline=last.deadline):
+            await self.context.sender.flush()
 
     async def _drain(self, patience: float) -> None:
         runners = self.capacity.runners

@@ -251,3 +251,34 @@ def test_the_summary_comes_from_measured_calls(shell):
     together = shell("run app:topology --input -", range(500)).err
     assert float(re.search(r"Concurrency fitted ([\d.]+) s of calls", together)[1]) > 49
     assert "little for concurrency to gain" in shell("run app:topology --input - --concurrency 1", range(3)).err
+
+
+def test_what_a_handler_sends_is_printed_and_read_back(shell):
+    shell.app("""
+        async def count_down(record, ctx):
+            await ctx.send("tokens", f"at {record.value['n']}")
+            if record.value["n"]:
+                await ctx.send("in", {"n": record.value["n"] - 1})
+        topology.source("in").process(count_down)
+    """)
+    shell.write("in.jsonl", [{"id": f"k{number}", "n": int(number % 1000 == 0)} for number in range(3000)])
+    rows = shell(RUN).rows
+    assert [row for row in rows if row[1] == "k2000"] == [
+        ("tokens", "k2000", "at 1"),
+        ("in", "k2000", {"n": 0}),
+        ("tokens", "k2000", "at 0"),
+    ]
+    assert len(rows) == 3006
+
+
+def test_a_bad_line_keeps_its_number_once_a_handler_has_sent_to_its_topic(shell):
+    shell.app("""
+        async def echo(record, ctx):
+            if record.value["n"] == 1:
+                await ctx.send("in", {"n": 3})
+            await asyncio.sleep(0.05)
+            1 / record.value["n"]
+        topology.source("in").process(echo)
+    """)
+    shell.write("in.jsonl", [{"id": "a", "n": 1}, {"id": "b", "n": 0}])
+    assert "failed on in.jsonl, line 2" in shell(RUN).err

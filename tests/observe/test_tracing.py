@@ -160,3 +160,14 @@ async def test_a_missing_extra_gives_its_command(monkeypatch):
     topology.source("in")
     with pytest.raises(UsageError, match=r"pip install .*(opentelemetry|otel)"):
         await topology.run()
+
+
+async def test_what_a_handler_sends_carries_the_span_of_its_call(spans):
+    async def stream(record, ctx):
+        await ctx.send("tokens", 1)
+
+    topology = Topology("app", tracing=True)
+    topology.source("in", value=int).process(stream)
+    async with Harness(topology) as harness:
+        await harness.send("in", 1, key="k", headers=HEADERS)
+        assert parents(*harness.read("tokens")) == [spans("stream")[0].context.span_id]

@@ -71,6 +71,8 @@ class Feeder:
                 key = await self._key(line, first=not self.count)
             except ValueError as error:
                 raise BadLine(file.name, number, str(error)) from None
+            if self._broker.origins.is_written(self.supply.topic):  # No plan shows what a handler sends.
+                self._is_written_too = self._carries_place = True
             value = None if self._value.nullable and line == b"null" else line
             record = (key, value, timestamp, header_for(file.name, number) if self._carries_place else ())
             self._last_offset = base + number

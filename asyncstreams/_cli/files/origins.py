@@ -25,6 +25,7 @@ class Origins(logging.Filter):
         super().__init__()
         self._files: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
         self._places: defaultdict[str, deque[bytes | None]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._starts: dict[str, int] = {}  # The first offset that is no line number.
         self._ends: dict[str, int] = {}
 
     def begin_file(self, topic: str, base: int, name: str) -> None:
@@ -33,10 +34,14 @@ class Origins(logging.Filter):
 
     def remember(self, topic: str, records: Sequence[Outgoing], end: int) -> None:
         self._places[topic].extend(_carried(record[3]) for record in records)
+        self._starts.setdefault(topic, end - len(records))
         self._ends[topic] = end
 
+    def is_written(self, topic: str) -> bool:
+        return topic in self._starts
+
     def find(self, topic: str, offset: int, headers: Headers = ()) -> str | None:
-        if topic in self._ends:
+        if offset >= self._starts.get(topic, offset + 1):
             places, back = self._places[topic], self._ends[topic] - offset
             place = _carried(headers) or (places[-back] if 0 < back <= len(places) else None)
             return place.decode(errors="replace") if place else None
