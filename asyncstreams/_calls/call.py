@@ -122,7 +122,10 @@ class Call(Operator):
         """The job's failed attempts here, with `error` as the latest thing that went wrong."""
         retries = job.retries_here or RetryState(self, job.item, began, self._deadline(began), error)
         job.retries = retries
-        retries.error = self.last_error = cause_of(error)
+        retries.error = cause_of(error)
+        retries.failed_at = self.now()
+        if not isinstance(retries.error, RetryAfter):
+            self.last_error = retries.error
         return retries
 
     def try_again(self, job: Job, error: BaseException, began: float) -> bool:

@@ -52,6 +52,7 @@ class Circuits:
         self, failures: int, reset_after: float, loop: asyncio.AbstractEventLoop, resume: Callable[[Job], None]
     ) -> None:
         self.open: dict[Hashable, Circuit] = {}
+        self.closed_at = -math.inf  # When one last closed.
         self._failing: dict[Hashable, Circuit] = {}
         self._threshold = failures
         self._reset_after = reset_after
@@ -78,6 +79,7 @@ class Circuits:
             circuit.probe = None
             if outcome is Outcome.SUCCESS:
                 del self.open[tenant]
+                self.closed_at = self._loop.time()
                 for waiter in list(circuit.waiting):
                     self._release(circuit, waiter)
             else:

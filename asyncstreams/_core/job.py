@@ -73,6 +73,7 @@ class RetryState:
         self.operator = operator
         self.item = item
         self.began = began
+        self.failed_at = began
         self.deadline = deadline  # When its `within` runs out. Infinite if it has none.
         self.error = error
         self.failures = 0
@@ -94,6 +95,7 @@ class Operator:
         self.failed = 0
         self.retried = 0
         self.given_up = 0
+        self.given_up_on: str | None = None  # The type of the error, for the last of them.
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         """Handles `item` and says where it goes next. Leaves no effect if it raises, since it may be run again."""

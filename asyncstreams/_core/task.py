@@ -63,6 +63,8 @@ class Task(Owner):
         self.lanes = Lanes()
         self.holds: set[Hold] = set()
         self.finished = 0
+        self.repartitioned = 0  # Those among them that came through a key_by.
+        self._repartitions = [queue.origin for queue in queues if queue.is_repartition] or None
         self.dirty = False  # Whether there is something to commit.
         self.full = False  # It may have more to admit, and goes on when a job finishes.
         self._keeps_order = stage.keeps_order
@@ -338,6 +340,8 @@ class Task(Owner):
     def _apply(self, job: Job) -> None:
         """Moves a finished job's effects into the open commit."""
         self.finished += 1
+        if self._repartitions is not None and job.record is not None and job.partition in self._repartitions:
+            self.repartitioned += 1
         if self._tracer is not None:
             self._tracer.end(job)
         if job.outputs:

@@ -5,9 +5,32 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from asyncstreams._observe.status import Kind, Status, StepStatus, Verdict
+from asyncstreams._observe.text import counted
 
-_WORKER_SUMS = ("finished", "rate", "backlog", "lag", "running", "concurrency", "buffered", "buffer_records")
-_STEP_SUMS = ("done", "failed", "retried", "given_up", "late", "missed", "rate", "failure_rate", "running", "waiting")
+_WORKER_SUMS = (
+    "finished",
+    "repartitioned",
+    "rate",
+    "backlog",
+    "lag",
+    "running",
+    "concurrency",
+    "buffered",
+    "buffer_records",
+)
+_STEP_SUMS = (
+    "done",
+    "failed",
+    "retried",
+    "given_up",
+    "late",
+    "missed",
+    "rate",
+    "failure_rate",
+    "running",
+    "waiting",
+    "behind",
+)
 
 
 def merge(workers: Sequence[Status | None]) -> Status | None:
@@ -23,6 +46,7 @@ def merge(workers: Sequence[Status | None]) -> Status | None:
         verdict=_verdict(workers),
         healthy=all(status.healthy for status in up),
         ready=all(status and status.ready for status in workers),
+        backlog_known=all(status and status.backlog_known for status in workers),
         workers=max(status.workers for status in up),
         loop_load=max(status.loop_load for status in up),
         rebalances=max(status.rebalances for status in up),
@@ -41,9 +65,11 @@ def _sums(parts: Sequence[object], names: Sequence[str]) -> dict[str, Any]:
 def _verdict(workers: Sequence[Status | None]) -> Verdict:
     down = Verdict("starting", "It is down, or does not answer.", "If that lasts, see the log.")
     verdicts = [status.verdict if status else down for status in workers]
-    at, verdict = min(enumerate(verdicts), key=lambda pair: get_args(Kind).index(pair[1].kind))
+    at, verdict = min(enumerate(verdicts, 1), key=lambda pair: get_args(Kind).index(pair[1].kind))
     if verdict.kind == "none":
-        return replace(verdict, summary="Nothing limits these workers: they keep up.")
+        given_up = sum(step.given_up for status in workers if status for step in status.steps)
+        losses = f" They have given up {counted(given_up, 'record')} since they started." if given_up else ""
+        return replace(verdict, summary=f"Nothing limits these workers: they keep up.{losses}")
     return replace(verdict, summary=f"Worker {at}: {verdict.summary}")
 
 

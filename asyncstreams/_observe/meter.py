@@ -2,12 +2,13 @@
 
 from collections import deque
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncstreams._calls.call import LATENCY_BOUNDS, Call
 from asyncstreams._core.job import Operator
 from asyncstreams._core.task import Task
-from asyncstreams._plan import Node
+from asyncstreams._operators.joins import JoinSide
+from asyncstreams._plan import Node, Stage
 from asyncstreams._worker.worker import Worker
 
 _WINDOW = 5
@@ -26,6 +27,7 @@ class Counts(NamedTuple):
     calls: int = 0
     seconds: float = 0
     at_most: tuple[int, ...] = (0,) * len(LATENCY_BOUNDS)
+    is_known: bool = True
 
     def latency_since(self, earlier: "Counts") -> tuple[float | None, float | None]:
         """The mean, and a bound on the 99th percentile. Of all calls, if none has ended since."""
@@ -40,22 +42,47 @@ class Reading(NamedTuple):
     at: float
     finished: int
     steps: dict[str, Counts]
+    repartitioned: int = 0
+
+    @property
+    def progress(self) -> int:
+        return self.finished + self.repartitioned
 
 
 class Meter:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._finished = 0
-        self._counted: dict[Task, int] = {}
+        self._repartitioned = 0
+        self._counted: dict[Task, tuple[int, int]] = {}
         self._readings = deque([Reading(worker.loop.time(), 0, {})], _WINDOW + 1)
 
     def read(self, tasks: list[Task]) -> Reading:
         for task in self._counted.keys() | tasks:
-            self._finished += task.finished - self._counted.get(task, 0)
-        self._counted = {task: task.finished for task in tasks}
-        nodes = (node for stage in self._worker.plan.stages for node in stage.nodes)
-        steps = {node.name: _counts(operators_of(self._worker, node)) for node in nodes}
-        return Reading(self._worker.loop.time(), self._finished, steps)
+            finished, repartitioned = self._counted.get(task, (0, 0))
+            self._finished += task.finished - finished
+            self._repartitioned += task.repartitioned - repartitioned
+        self._counted = {task: (task.finished, task.repartitioned) for task in tasks}
+        steps: dict[str, Counts] = {}
+        for stage in self._worker.plan.stages:
+            steps |= {node.name: _counts(operators_of(self._worker, node)) for node in stage.nodes}
+            for node in reversed(stage.nodes):
+                if not (node.build or node.input):
+                    steps[node.name] = self._passed_on(stage, node, steps)
+        return Reading(self._worker.loop.time(), self._finished - self._repartitioned, steps, self._repartitioned)
+
+    def _passed_on(self, stage: Stage, node: Node, steps: dict[str, Counts]) -> Counts:
+        """A node that only passes records on has no operator, so its neighbours count for it."""
+        parents = [other for other in stage.nodes if node in other.children]
+        if node.kind == "late":
+            return Counts(done=sum(steps[parent.name].late for parent in parents))
+        sides = [operator for parent in parents for operator in operators_of(self._worker, parent)]
+        if sides and all(isinstance(side, JoinSide) for side in sides):
+            return Counts(done=sum(side.results for side in sides if isinstance(side, JoinSide)))
+        for child in node.children:
+            if sum(list(other.children).count(child) for other in stage.nodes) == 1 and steps[child.name].is_known:
+                return Counts(done=steps[child.name].done + steps[child.name].given_up)
+        return Counts(is_known=False)
 
     def keep(self, reading: Reading) -> None:
         self._readings.append(reading)
@@ -78,8 +105,9 @@ def operators_of(worker: Worker, node: Node) -> list[Operator]:
 
 def _counts(operators: list[Operator]) -> Counts:
     latencies = [operator.latencies for operator in operators if isinstance(operator, Call)]
+    counters: dict[str, Any] = {name: sum(getattr(each, name, 0) for each in operators) for name in _COUNTERS}
     return Counts(
-        **{name: sum(getattr(operator, name, 0) for operator in operators) for name in _COUNTERS},
+        **counters,
         calls=sum(each.count for each in latencies),
         seconds=sum(each.total for each in latencies),
         at_most=tuple(accumulate(sum(each.buckets[at] for each in latencies) for at in range(len(LATENCY_BOUNDS)))),

@@ -16,7 +16,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # Each is a name, the attribute that it shows, and its help. A name that ends in _total is a counter's.
 _OF_WORKER = (
-    ("finished_total", "finished", "Records and timers finished."),
+    ("finished_total", "finished", "Records and timers finished. A record counts once, before any key_by."),
+    ("repartitioned_total", "repartitioned", "Records finished behind a key_by."),
     ("rebalances_total", "rebalances", "Rebalances that this worker has been through."),
     ("ready", "ready", "1 once the worker is in its group and has restored its state."),
     ("group_workers", "workers", "Workers in the group."),
@@ -35,6 +36,7 @@ _OF_STEP = (
     ("step_missed_total", "missed", "Records for which a join found no match."),
     ("step_running_records", "running", "Records in a call of the step."),
     ("step_waiting_records", "waiting", "Records that are first of their key and wait at the step."),
+    ("step_behind_records", "behind", "Records that wait for an earlier one of their key, which is at the step."),
     ("step_concurrency_limit", "concurrency", "The step's own limit on calls."),
     ("step_open_breakers", "open_breakers", "Open breakers of the step."),
 )
@@ -77,7 +79,7 @@ def _text(families: Iterable[Metric]) -> bytes:
 
 def _families(status: Status, reading: Reading) -> Iterator[Metric]:
     group = status.group
-    steps = {(group, step.name): step for step in status.steps}
+    steps = {(group, step.name): step for step in status.steps if step.counted}
     partitions = {(group, each.topic, str(each.partition)): each for each in status.partitions}
     by_step, by_partition = ["group", "step"], ["group", "topic", "partition"]
     for table, labels, subjects in (
@@ -87,7 +89,8 @@ def _families(status: Status, reading: Reading) -> Iterator[Metric]:
     ):
         for name, attribute, about in table:
             yield _family(name, about, labels, {key: getattr(each, attribute) for key, each in subjects.items()})
-    ages = {key: each.oldest.age if each.oldest else 0 for key, each in partitions.items()}
+    active = {key: each for key, each in partitions.items() if each.state == "active"}
+    ages = {key: each.oldest.age if each.oldest else 0 for key, each in active.items()}
     yield _family("oldest_unfinished_age_seconds", "How long the oldest record has been in hand.", by_partition, ages)
     lags = {(group, each.topic, str(each.partition)): each.lag for each in status.standbys}
     yield _family("standby_lag_records", "Changelog offsets that a standby copy has yet to read.", by_partition, lags)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
 from asyncstreams import _build
@@ -13,9 +13,10 @@ from asyncstreams._broker.protocol import Partition
 from asyncstreams._core.phase import Hold
 from asyncstreams._core.task import Task
 from asyncstreams._observe import offsets, survey
+from asyncstreams._observe.losses import Losses
 from asyncstreams._observe.meter import Meter, Reading
 from asyncstreams._observe.offsets import Offsets
-from asyncstreams._observe.phases import is_ready, phase
+from asyncstreams._observe.phases import is_ready, outage, phase
 from asyncstreams._observe.sampler import Sampler
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import Status, Verdict
@@ -49,6 +50,7 @@ class Observer:
         self._unanswered: dict[Partition, float] = {}
         self._starved = 0
         self._last = self._checked = self._meter.read([])
+        self._losses = Losses(worker.plan, self._context.settings.dead_letter, self._last)
         self._complaint: tuple[str, float, float] | None = None  # The kind, when it was logged, and the pause after.
 
     @asynccontextmanager
@@ -90,16 +92,18 @@ class Observer:
         then = self._meter.earlier(now.at)
         timers = [lifecycle.committer.timer for lifecycle in self._lifecycles() if lifecycle.task]
         commits = [worker.loop.time() - timer.began for timer in timers if timer.began is not None]
+        steps = {step.name: step for step in survey.steps(worker, snapshot, now, then)}
+        snapshot.find_overdue(steps)
         found = Findings(
             worker.plan,
             capacity,
             tasks,
             snapshot,
-            steps={step.name: step for step in survey.steps(worker, snapshot, now, then)},
+            steps=steps,
             partitions=[
                 each for lifecycle in self._lifecycles() for each in survey.partitions(lifecycle, snapshot, known)
             ],
-            rate=_rate(now, then),
+            progresses=now.progress > then.progress,
             backlog=sum(each.backlog for each in known.values()),
             workers=len(membership.assignment.workers) if membership.assignment else 0,
             load=self.sampler.load if self._alone else 0,
@@ -108,6 +112,7 @@ class Observer:
             holdups=self._context.broker.holdups(),
             uncommitted=bool(commits) or any(task.dirty for task in tasks),
             committing=max(commits, default=0),
+            losing=self._losses.verdict(now, steps),
         )
         status = Status(
             group=self._context.settings.group,
@@ -116,9 +121,11 @@ class Observer:
             ready=self.ready,
             workers=found.workers,
             finished=now.finished,
-            rate=found.rate,
+            repartitioned=now.repartitioned,
+            rate=_rate(now, then),
             backlog=found.backlog,
             lag=sum(each.lag for each in known.values()),
+            backlog_known=self._knows(known) and not outage(worker, self._unanswered),
             running=capacity.runners.scheduler.running,
             concurrency=capacity.runners.scheduler.slots,
             buffered=capacity.buffer.used.records,
@@ -140,6 +147,10 @@ class Observer:
     def _lifecycles(self) -> list[TaskLifecycle]:
         return list(self._worker.membership.lifecycles.values())
 
+    def _knows(self, known: Collection[Partition]) -> bool:
+        feeds = (partition for lifecycle in self._lifecycles() for partition in lifecycle.feeds)
+        return self._worker.membership.assignment is not None and all(partition in known for partition in feeds)
+
     def _offsets(self) -> dict[Partition, Offsets]:
         known: dict[Partition, Offsets] = {}
         for lifecycle in self._lifecycles():
@@ -156,14 +167,16 @@ class Observer:
     async def _keep_reading(self) -> None:
         while True:
             await self._context.environment.rest(1)
-            tasks, known = self._worker.membership.tasks(), self._offsets().values()
+            tasks, known = self._worker.membership.tasks(), self._offsets()
             self._meter.keep(now := self._meter.read(tasks))
-            backlog, lag = sum(each.backlog for each in known), sum(each.lag for each in known)
-            self._history.append((self._context.environment.wall() // 1000, _rate(now, self._last), backlog, lag))
+            self._losses.keep(now)
+            backlog, lag = sum(each.backlog for each in known.values()), sum(each.lag for each in known.values())
+            if self._knows(known):
+                self._history.append((self._context.environment.wall() // 1000, _rate(now, self._last), backlog, lag))
             self._last = now
             self._note_fetching(tasks, now.at)
             if now.at >= self._checked.at + _CHECK_EVERY:
-                stalled, self._checked = now.finished == self._checked.finished, now
+                stalled, self._checked = now.progress == self._checked.progress, now
                 self._complain(now.at, stalled=stalled and bool(backlog or not self.ready))
 
     def _note_fetching(self, tasks: list[Task], now: float) -> None:

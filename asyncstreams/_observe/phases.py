@@ -32,8 +32,8 @@ def phase(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
     membership = worker.membership
     if shutdown.failure:
         return Verdict("stopping", f"The worker is stopping on {type(shutdown.failure).__name__}.", "See its log.")
-    if outage := _outage(worker, unanswered):
-        return outage
+    if trouble := outage(worker, unanswered):
+        return trouble
     if shutdown.begun.is_set():
         return Verdict("stopping", "The worker is stopping: it finishes its running calls and commits.")
     if membership.leaving:
@@ -51,7 +51,7 @@ def phase(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
     return _restore(worker, membership)
 
 
-def _outage(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
+def outage(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | None:
     """A quota or a node that is out of reach matters only if something waits for it."""
     holdups = worker.context.broker.holdups()
     if lasting := [holdup for holdup in holdups if holdup.kind not in ("network", "quota")]:
@@ -82,10 +82,9 @@ def _silence(worker: Worker, unanswered: dict[Partition, float]) -> Verdict | No
 def _catching_up(followers: Followers) -> Verdict | None:
     if not followers.awaited:
         return None
-    lag = sum(followers.by_task[task].lag or 0 for task in followers.awaited)
-    summary = (
-        f"The state of {counted(len(followers.awaited), 'partition')} is being copied, with {lag:,} offsets to go."
-    )
+    lags = [followers.by_task[task].lag for task in followers.awaited]
+    to_go = "" if None in lags else f", with {counted(sum(filter(None, lags)), 'offset')} to go"
+    summary = f"The state of {counted(len(lags), 'partition')} is being copied{to_go}."
     return Verdict("restore", summary, "Wait. Other workers run them until this one has caught up.")
 
 
@@ -97,7 +96,8 @@ def _restore(worker: Worker, membership: Membership) -> Verdict | None:
     if not (restores := [lifecycle.restoring for lifecycle in waiting if lifecycle.restoring]):
         return Verdict("starting", f"The worker is taking over {counted(len(waiting), 'partition')}.")
     done, total = sum(each.done for each in restores), sum(each.total for each in restores)
-    summary = f"The state of {counted(len(restores), 'partition')} is being restored, at {done:,} of {total:,} offsets."
+    summary = f"The state of {counted(len(restores), 'partition')} is being restored"
+    summary += f", at {done:,} of {counted(total, 'offset')}." if total else "."
     return Verdict(
         "restore", summary, "Wait. With state_dir on a disk that outlives the worker, it reads only what is new."
     )

@@ -44,7 +44,7 @@ def serve_worker(listener: socket.socket, observer: Observer) -> AbstractContext
 async def serve_combined(address: str, worker_urls: Callable[[], list[str]]) -> AsyncIterator[str]:
     """Gives its own URL. A worker keeps its place in `worker_urls()`, with "" there while it is down.
 
-    That place is its `worker` label in the metrics. The function is called from another thread.
+    That place, counted from 1, is its `worker` label in the metrics. The function is called from another thread.
     """
     with http.listen(address) as listener, _serve(listener, _Workers(worker_urls)):
         yield http.url_of(listener)
@@ -136,12 +136,12 @@ class _Workers:
 
     async def metrics(self) -> bytes:
         return metrics.combine(
-            {at: each.body for at, each in enumerate(await self._ask("/metrics")) if each.code == 200}
+            {at: each.body for at, each in enumerate(await self._ask("/metrics"), 1) if each.code == 200}
         )
 
     async def fault(self) -> str | None:
         """A worker that is down is no fault here, since its supervisor is already starting another."""
-        replies = enumerate(await self._ask("/healthz"))
+        replies = enumerate(await self._ask("/healthz"), 1)
         return " ".join(f"Worker {at}: {each.body.decode().strip()}" for at, each in replies if each.code > 502) or None
 
     async def ready(self) -> bool:

@@ -9,7 +9,9 @@ Kind: TypeAlias = Literal[
     "broker",
     "breaker",
     "failing_step",
+    "giving_up",
     "stuck_key",
+    "late",
     "stopping",
     "starting",
     "rebalance",
@@ -51,9 +53,10 @@ class Unfinished:
     age: float  # Since this worker took it in.
     step: str | None
     activity: Activity
-    attempt: int
+    attempt: int  # The one that is running, or else the last that was made.
     error: str | None  # With whatever might be a value or a secret left out.
     behind: int  # Records of the same key that wait for it.
+    retry_after: float | None = None  # The delay, if its last call raised RetryAfter. That is no error.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +76,7 @@ class PartitionStatus:
     parked: int = 0
     restored: float | None = None  # From 0 to 1, while restoring.
     oldest: Unfinished | None = None
+    stuck: tuple[Unfinished, ...] = ()  # The first record of each key that is stuck, for the ten oldest.
     # The offsets from the oldest unfinished one to `position`, in ranges: (finished, running, waiting) for each.
     window: tuple[tuple[int, int, int], ...] = ()
 
@@ -93,6 +97,7 @@ class StepStatus:
     name: str
     kind: str
     next: tuple[str, ...] = ()
+    counted: bool = True  # False for a merge whose `done` and `rate` are not known.
     done: int = 0
     failed: int = 0  # Attempts.
     retried: int = 0
@@ -103,6 +108,7 @@ class StepStatus:
     failure_rate: float = 0
     running: int = 0
     waiting: int = 0  # Records that are first of their key.
+    behind: int = 0  # Records that wait for an earlier one of their key, which is at this step.
     concurrency: int | None = None  # Its own limit, if it has one.
     open_breakers: int = 0
     latency: float | None = None  # The mean. A plain function on the loop is not timed.
@@ -117,10 +123,12 @@ class Status:
     healthy: bool
     ready: bool
     workers: int  # In the group.
-    finished: int  # Records and timers, since this worker started.
+    finished: int  # Records and timers, since this worker started. A record counts once, before any key_by.
+    repartitioned: int = 0  # Records that have finished behind a key_by.
     rate: float
     backlog: int
     lag: int
+    backlog_known: bool = True  # If not, `backlog` and `lag` cover only what the broker has told so far.
     running: int
     concurrency: int
     buffered: int

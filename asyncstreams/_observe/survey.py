@@ -25,7 +25,9 @@ def steps(worker: Worker, snapshot: JobSnapshot, now: Reading, then: Reading) ->
     for stage in worker.plan.stages:
         for node in stage.nodes:
             counts, before = now.steps[node.name], then.steps.get(node.name, Counts())
-            calls = [operator for operator in operators_of(worker, node) if isinstance(operator, Call)]
+            operators = operators_of(worker, node)
+            given_up_on = next(filter(None, (each.given_up_on for each in operators)), None)
+            calls = [operator for operator in operators if isinstance(operator, Call)]
             gate = calls[0].gate if calls else None
             error = next(filter(None, (each.last_error for each in calls)), None)
             heads = sum(count for (step, _), count in snapshot.by_step.items() if step == node.name)
@@ -35,6 +37,7 @@ def steps(worker: Worker, snapshot: JobSnapshot, now: Reading, then: Reading) ->
                 name=node.name,
                 kind=node.kind,
                 next=_following(stage, node),
+                counted=counts.is_known,
                 done=counts.done,
                 failed=counts.failed,
                 retried=counts.retried,
@@ -45,11 +48,12 @@ def steps(worker: Worker, snapshot: JobSnapshot, now: Reading, then: Reading) ->
                 failure_rate=(counts.failed - before.failed) / span if span else 0,
                 running=running,
                 waiting=heads - running,
+                behind=sum(count for (step, _), count in snapshot.behind.items() if step == node.name),
                 concurrency=gate.permits if gate and (node.policy.concurrency or node.policy.run_in) else None,
                 open_breakers=len(gate.circuits.open) if gate and gate.circuits else 0,
                 latency=latency,
                 latency_p99=p99,
-                last_error=type(error).__name__ if error else None,
+                last_error=type(error).__name__ if error else given_up_on,
             )
 
 
@@ -111,6 +115,7 @@ def _active(driver: TaskDriver, queue: InputQueue, snapshot: JobSnapshot, known:
         running=len(running),
         waiting=len(unfinished) - len(running),
         oldest=snapshot.describe(oldest) if oldest else None,
+        stuck=tuple(map(snapshot.describe, snapshot.stuck.get(queue.partition, ()))),
         window=_window(list(unfinished), running, known.position),
         **_numbers(known),
     )

@@ -4,6 +4,7 @@ An exception's message is the one way in which a value or a secret could reach t
 the record that it is about, and without anything that is quoted, is part of a URL, or also occurs in that record.
 """
 
+import codecs
 import re
 from collections.abc import Iterable, Sequence
 
@@ -16,6 +17,7 @@ _LONGEST_KEY = 100
 _LONGEST_ERROR = 200
 _HIDDEN = "***"
 _WORD = re.compile(r"[^\W_]+")
+_WORD_OR_NUMBER = re.compile(r"[^\W_]+(?:(?<=\d)[.,]\d[^\W_]*)*")
 _QUOTED = re.compile(r"""(?<!\w)b?'.*'|".*"|[{\[].*[}\]]|(?:(?<!\w)b?'|["{\[]).*""")
 _URL = re.compile(r"(\w{1,20}://)(?:\S*@)?([^\s/?#]*)\S*")
 _CREDENTIAL = re.compile(r"(?i)(bearer|basic|(?:password|passwd|secret|token|key)\s*[=:])\s*\S+")
@@ -30,8 +32,10 @@ def printable(text: str) -> str:
 def key_text(key: bytes | None) -> str | None:
     if key is None:
         return None
-    shown = printable(key[:_LONGEST_KEY].decode(errors="backslashreplace"))
-    return shown if len(key) <= _LONGEST_KEY else shown + "..."
+    is_whole = len(key) <= _LONGEST_KEY
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")  # It holds back a character that was cut.
+    shown = printable(decoder.decode(key[:_LONGEST_KEY], final=is_whole))
+    return shown if is_whole else shown + "..."
 
 
 def secrets_of(settings: Settings) -> list[str]:
@@ -59,7 +63,11 @@ def _scrubbed(message: str, value: str, secrets: Iterable[str]) -> str:
     message = _ERRNO.sub("", message.strip().partition("\n")[0][: 5 * _LONGEST_ERROR])
     message = _CREDENTIAL.sub(rf"\1 {_HIDDEN}", _URL.sub(r"\1\2", _QUOTED.sub(_HIDDEN, message)))
     words = set(_WORD.findall(value.casefold()))
-    message = printable(_WORD.sub(lambda word: _HIDDEN if word[0].casefold() in words else word[0], message))
+
+    def hide(found: re.Match[str]) -> str:
+        return found[0] if words.isdisjoint(_WORD.findall(found[0].casefold())) else _HIDDEN
+
+    message = printable(_WORD_OR_NUMBER.sub(hide, message))
     return message if len(message) <= _LONGEST_ERROR else message[:_LONGEST_ERROR] + "..."
 
 

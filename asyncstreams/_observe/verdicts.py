@@ -6,6 +6,7 @@ busy CPU fills every slot. Among limits, the one that the most records wait for 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nsmallest
 
 from asyncstreams._broker.protocol import Holdup
 from asyncstreams._core.job import Job
@@ -18,14 +19,14 @@ from asyncstreams._observe.text import counted, duration
 from asyncstreams._plan import Plan
 from asyncstreams._task.context import Capacity
 
-_RETRYING_TOO_LONG = 5
-_WAITING_TOO_LONG = 10
 _URGENT = 30  # From this age on, a stuck key goes before any limit.
 _SLOW_COMMIT = 3
 _MANY_KEYS = 10
+_OTHERS_NAMED = 3
 _LONG_LANE = 10
 _BUSY_LOOP = 0.85
 _NO_PARTITIONS = "More partitions would not help."
+_PARK = ' Its records fill the buffer and hold up other keys, which overflow="park" would prevent.'
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Findings:
     snapshot: JobSnapshot
     steps: dict[str, StepStatus]
     partitions: list[PartitionStatus]
-    rate: float
+    progresses: bool  # Whether anything has finished lately.
     backlog: int
     workers: int
     load: float
@@ -45,6 +46,7 @@ class Findings:
     holdups: Sequence[Holdup]
     uncommitted: bool  # Whether any finished record has yet to be committed.
     committing: float  # For how many seconds the oldest commit has been under way.
+    losing: Verdict | None  # Set if a step drops most of its records.
 
 
 def judge(found: Findings) -> Verdict:
@@ -52,9 +54,11 @@ def judge(found: Findings) -> Verdict:
     return (
         _breaker(found)
         or (stuck if urgent else None)
+        or found.losing
         or _cpu(found)
         or _limit(found)
         or stuck
+        or _told_to_wait(found)
         or _lanes(found)
         or _buffer(found)
         or _fetching(found)
@@ -64,7 +68,13 @@ def judge(found: Findings) -> Verdict:
 
 
 def _key(record: Unfinished) -> str:
-    return "A record with no key" if record.key is None else f"Key '{record.key}'"
+    if record.key is None:
+        return "A record with no key"
+    return f"Key '{record.key}'" if record.key else "The empty key"
+
+
+def _within_a_sentence(text: str) -> str:
+    return text[0].lower() + text[1:]
 
 
 def _place(job: Job) -> str:
@@ -87,34 +97,20 @@ def _breaker(found: Findings) -> Verdict | None:
     step = max(broken, key=lambda step: step.waiting)
     tenants = f" for {step.open_breakers:,} of its keys" if step.open_breakers > 1 else ""
     cause = f" after {step.last_error}" if step.last_error else ""
+    waiting = counted(step.waiting + step.behind, "record")
     return Verdict(
         "breaker",
-        f"The breaker of step {step.name} is open{tenants}{cause}, with {counted(step.waiting, 'record')} waiting.",
+        f"The breaker of step {step.name} is open{tenants}{cause}, with {waiting} waiting.",
         "Fix the service that the step calls. Work goes on by itself when a probe succeeds.",
         step.name,
     )
 
 
-def _overdue(found: Findings) -> dict[Job, float]:
-    """The heads that have stood at one step for too long, and since when. What is usual for a step is not too long."""
-    snapshot, now = found.snapshot, found.snapshot.now
-    overdue = {job: since for job, since in snapshot.retrying.items() if now - since >= _RETRYING_TOO_LONG}
-    for job, since in snapshot.called_at.items():
-        if now - since >= _WAITING_TOO_LONG and job.operator:
-            step = found.steps.get(job.operator.name)
-            if step is None or now - since >= 5 * (step.latency or 0):
-                overdue.setdefault(job, since)
-    if snapshot.count("other"):
-        unexplained = (job for job, activity in snapshot.activities.items() if activity == "other")
-        overdue |= {job: job.since for job in unexplained if now - job.since >= _WAITING_TOO_LONG}
-    return overdue
-
-
 def _stuck(found: Findings) -> tuple[Verdict | None, bool]:
     snapshot = found.snapshot
-    if not (overdue := _overdue(found)):
+    if not (overdue := snapshot.overdue):
         return None, False
-    job = min(overdue, key=overdue.__getitem__)
+    job, *others = nsmallest(1 + _OTHERS_NAMED, overdue, key=overdue.__getitem__)
     record = snapshot.describe(job)
     peers = sum(other.operator is job.operator for other in overdue)
     step = found.steps.get(record.step or "")
@@ -123,14 +119,36 @@ def _stuck(found: Findings) -> tuple[Verdict | None, bool]:
     summary = f"{_key(record)} has been stuck in step {record.step} for {duration(record.age)} at {_place(job)}"
     summary += f", with {counted(record.behind, 'record')} behind it" if record.behind else ""
     summary += _cause(record)
-    summary += f"; {len(overdue):,} keys are stuck in all." if len(overdue) > 1 else "."
+    if others:
+        names = ", ".join(f"{_within_a_sentence(_key(snapshot.describe(each)))} at {_place(each)}" for each in others)
+        summary += f"; {len(overdue):,} keys are stuck in all, among them {names}"
+    summary += "."
     remedy = _how_to_free(job, record)
-    blocking = any(
+    if blocking := _fills_the_buffer(found, job, record):
+        remedy += _PARK
+    return Verdict("stuck_key", summary, remedy, record.step), blocking or snapshot.now - overdue[job] >= _URGENT
+
+
+def _fills_the_buffer(found: Findings, job: Job, record: Unfinished) -> bool:
+    return any(
         task is job.task and _is_full(task) and 2 * record.behind >= task.buffer.used.records for task in found.tasks
     )
-    if blocking:
-        remedy += ' Its records fill the buffer and hold up other keys, which overflow="park" would prevent.'
-    return Verdict("stuck_key", summary, remedy, record.step), blocking or snapshot.now - overdue[job] >= _URGENT
+
+
+def _told_to_wait(found: Findings) -> Verdict | None:
+    snapshot = found.snapshot
+    if not (waiting := snapshot.told_to_wait):
+        return None
+    job = min(waiting, key=waiting.__getitem__)
+    record = snapshot.describe(job)
+    records = sum(snapshot.lengths.get(each, 1) for each in waiting if each.operator is job.operator)
+    summary = (
+        f"Step {record.step} asks for pauses of {duration(record.retry_after or 0)} with RetryAfter, with "
+        f"{counted(records, 'record')} waiting; {_within_a_sentence(_key(record))} at {_place(job)} has waited "
+        f"longest, for {duration(record.age)}."
+    )
+    remedy = "Nothing has failed. If the service throttles, ask it for more, or stay below its limit with rate=."
+    return Verdict("rate_limit", summary, remedy + _PARK * _fills_the_buffer(found, job, record), record.step)
 
 
 def _how_to_free(job: Job, record: Unfinished) -> str:
@@ -145,7 +163,7 @@ def _how_to_free(job: Job, record: Unfinished) -> str:
 
 def _all_stuck(step: StepStatus, count: int, job: Job, record: Unfinished) -> Verdict:
     oldest = f"{_key(record)} at {_place(job)} has waited longest, for {duration(record.age)}{_cause(record)}."
-    oldest = oldest[0].lower() + oldest[1:]
+    oldest = _within_a_sentence(oldest)
     if record.error:
         summary = f"Step {step.name} keeps failing for {counted(count, 'key')}; {oldest}"
         remedy = "Fix the service that the step calls. A breaker would spare it the retries meanwhile."
@@ -177,7 +195,12 @@ def _limit(found: Findings) -> Verdict | None:
         _worker_limit: snapshot.count("slot") + fetched if not scheduler.has_free_slot else 0,
     }
     rule = max(waiting, key=waiting.__getitem__)
-    return rule(found, counted(waiting[rule], "record")) if waiting[rule] else None
+    records = {
+        _rate_limit: snapshot.records("rate_limit", snapshot.busiest("rate_limit")),
+        _step_limit: snapshot.records("step_limit", snapshot.busiest("step_limit")),
+        _worker_limit: snapshot.records("slot") + fetched,
+    }
+    return rule(found, counted(records[rule], "record")) if waiting[rule] else None
 
 
 def _rate_limit(found: Findings, records: str) -> Verdict:
@@ -194,7 +217,8 @@ def _step_limit(found: Findings, records: str) -> Verdict:
     step = found.steps[found.snapshot.busiest("step_limit") or ""]
     nodes = (node for stage in found.plan.stages for node in stage.nodes)
     if any(node.name == step.name and node.policy.concurrency == "auto" for node in nodes):
-        summary = f'Step {step.name} is at the {step.concurrency:,} calls that concurrency="auto" allows{_pace(step)}'
+        calls = counted(step.concurrency or 0, "call")
+        summary = f'Step {step.name} is at the {calls} that concurrency="auto" allows{_pace(step)}'
         remedy = f"If that number stays, the service that it calls has no more to give. {_NO_PARTITIONS}"
         return Verdict("slow_step", f"{summary}, with {records} waiting.", remedy, step.name)
     summary = f"Step {step.name} is at its concurrency of {step.concurrency or 0:,}{_pace(step)}"
@@ -205,7 +229,8 @@ def _step_limit(found: Findings, records: str) -> Verdict:
 def _worker_limit(found: Findings, records: str) -> Verdict:
     step = found.steps.get(found.snapshot.busiest("running") or "")
     where = f", most by step {step.name}{_pace(step)}" if step else ""
-    summary = f"All {found.capacity.runners.scheduler.slots:,} slots are taken{where}, with {records} waiting."
+    slots = found.capacity.runners.scheduler.slots
+    summary = f"{f'All {slots:,} slots are' if slots > 1 else 'The one slot is'} taken{where}, with {records} waiting."
     remedy = f"Raise the concurrency setting if the services can take more. {_NO_PARTITIONS}"
     return Verdict("concurrency", summary, remedy, step.name if step else None)
 
@@ -294,13 +319,15 @@ def _partitions(found: Findings) -> Verdict | None:
 
 
 def _nothing(found: Findings) -> Verdict:
-    if not found.rate and (parked := sum(task.parked for task in found.tasks)):
+    if not found.progresses and (parked := sum(task.parked for task in found.tasks)):
         error = next((step.last_error for step in found.steps.values() if step.last_error), None)
         cause = f" (last error {error})" if error else ""
         summary = f"Nothing finishes, with {counted(parked, 'record')} parked{cause}."
         return Verdict("stuck_key", summary, "Fix the cause. Parked records go on by themselves at their next retry.")
-    if not found.backlog and found.uncommitted:
-        return Verdict("none", "Nothing limits this worker: it keeps up, and has results to commit.")
-    if not found.backlog:
-        return Verdict("none", "Nothing limits this worker: it is caught up.")
-    return Verdict("none", f"Nothing limits this worker: it keeps up, with {counted(found.backlog, 'record')} in hand.")
+    if found.backlog:
+        doing = f"keeps up, with {counted(found.backlog, 'record')} in hand"
+    else:
+        doing = "keeps up, and has results to commit" if found.uncommitted else "is caught up"
+    given_up = sum(step.given_up for step in found.steps.values())
+    losses = f" It has given up {counted(given_up, 'record')} since it started." if given_up else ""
+    return Verdict("none", f"Nothing limits this worker: it {doing}.{losses}")

@@ -44,6 +44,7 @@ class JoinSide(Expiring):
             state_codec(shape.types[1], f"{topic}.right", f"the right side of {shape.name}"),
         )
         self.missed = 0
+        self.results = 0
         self._side = side
         self._within = shape.within
         self._keeps_unmatched = shape.keeps_unmatched[side]
@@ -65,6 +66,7 @@ class JoinSide(Expiring):
         if timestamp + self._kept_for > job.time:
             kept = JoinRow(self._codecs[self._side].dump(item.value), list(item.headers) if owed else [], owed)
             self._keep(job, state, self._free_slot(state, timestamp) + own_id, kept)
+        self.results += len(results)
         for result in results:
             job.fork(self.next, result)
         return None
@@ -76,6 +78,7 @@ class JoinSide(Expiring):
             own = (self._codecs[side].load(kept.value), slot[-_ID_SIZE:])
             self._keep(job, state, slot, JoinRow(kept.value, [], owed=False))
             self.missed += 1
+            self.results += 1
             item.timestamp, item.headers = self._timestamp(slot), kept.headers
             job.fork(self.next, self._result(item, side, own, (None, b"")))
         return None

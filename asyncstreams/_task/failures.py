@@ -1,5 +1,6 @@
 """What becomes of a record that has no attempt left: a dead letter, a skip, or the end of the app."""
 
+import codecs
 from types import TracebackType
 
 from asyncstreams._api.errors import RecordError
@@ -38,6 +39,7 @@ class FailurePolicy:
             except ValueError as refusal:
                 return self._stop(job, operator, error, f"It cannot be dead-lettered either. {refusal}")
         operator.given_up += 1
+        operator.given_up_on = type(error).__name__
         self._context.warnings.rarely(
             (operator, "given up"),
             "%s It was %s (%d so far in this step).",
@@ -124,7 +126,7 @@ def show_key(key: bytes | None) -> str:
     if key is None:
         return "null"
     try:
-        shown = repr(key[:100].decode())
+        shown = repr(codecs.getincrementaldecoder("utf-8")().decode(key[:100], final=len(key) <= 100))
     except UnicodeDecodeError:
         shown = repr(key[:100])
     return shown if len(key) <= 100 else shown + "..."

@@ -296,7 +296,7 @@ class Worker:
     async def _drain(self, patience: float) -> None:
         runners = self.capacity.runners
         if calls := sum(1 for _ in runners.calling()):
-            log.info("Stopping: waiting up to %.0f s for %d running calls", patience, calls)
+            log.info("Stopping: waiting up to %.0f s for %d running call%s", patience, calls, "s" * (calls > 1))
         with anyio.move_on_after(patience):
             await runners.until_at_rest()
 

@@ -121,14 +121,14 @@ async def test_one_endpoint_for_several_workers(rig):
         assert [each.partition for each in status.partitions] == [0, 1] and status.steps[1].done == 99
         found = samples((await session.get("/metrics")).text)
         assert (
-            found["asyncstreams_finished_total", "0", "shop"] + found["asyncstreams_finished_total", "1", "shop"] == 99
+            found["asyncstreams_finished_total", "2", "shop"] + found["asyncstreams_finished_total", "1", "shop"] == 99
         )
         assert [(await session.get(path)).status_code for path in ("/", "/healthz", "/readyz")] == [200] * 3
 
         await launches[0].stop()
         assert [(await session.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 503]
-        assert "Worker 0: It is down" in (await session.get("/status")).json()["verdict"]["summary"]
-        assert ("asyncstreams_finished_total", "1", "shop") in samples((await session.get("/metrics")).text)
+        assert "Worker 1: It is down" in (await session.get("/status")).json()["verdict"]["summary"]
+        assert ("asyncstreams_finished_total", "2", "shop") in samples((await session.get("/metrics")).text)
 
         urls[:] = ["", ""]
         assert [(await session.get(path)).status_code for path in ("/healthz", "/status")] == [200, 503]

@@ -18,6 +18,11 @@ from tests.upgrade.story import PARTITIONS, arrange
 APP = "tests.upgrade.app:topology"
 
 
+def progress(status):
+    """The release counts what has finished behind a key_by in `finished`."""
+    return status["finished"] + status.get("repartitioned", 0)
+
+
 class Deployment:
     def __init__(self, brokers, group, directory, guarantee):
         self.shop = Shop(group, directory)
@@ -83,7 +88,7 @@ class Deployment:
         self._wait(lambda: parked() == PARTITIONS)
 
     def await_finished_more_than(self, counts):
-        self._wait(lambda: all(now["finished"] > then for now, then in zip(self.statuses(), counts, strict=True)))
+        self._wait(lambda: all(progress(now) > then for now, then in zip(self.statuses(), counts, strict=True)))
 
     def await_written(self, expected, *, at_the_end=False):
         """Waits until there is as much of every kind as expected, and compares.

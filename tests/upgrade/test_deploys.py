@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.upgrade.deployment import Deployment, check_equal
+from tests.upgrade.deployment import Deployment, check_equal, progress
 from tests.upgrade.reference import state_of
 from tests.upgrade.release import PRESENT, install
 from tests.upgrade.story import acts
@@ -33,7 +33,7 @@ def after_a_stop(deployment, version, act, expected):
 
 def rolling(deployment, version, act, expected):
     deployment.start(version)
-    before = [status["finished"] for status in deployment.statuses()]
+    before = [progress(status) for status in deployment.statuses()]
     deployment.send(act.inputs)
     deployment.await_written(expected)
     deployment.await_finished_more_than(before)

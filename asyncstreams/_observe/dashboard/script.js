@@ -6,6 +6,8 @@ const VERDICTS = {
   broker: ["Broker", "trouble"],
   breaker: ["Open breaker", "trouble"],
   failing_step: ["Failing step", "trouble"],
+  giving_up: ["Giving up records", "trouble"],
+  late: ["Late records", "trouble"],
   stuck_key: ["Stuck key", "trouble"],
   stopping: ["Stopping", "passing"],
   starting: ["Starting", "passing"],
