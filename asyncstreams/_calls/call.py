@@ -15,7 +15,7 @@ from asyncstreams._codecs import Pending
 from asyncstreams._core.job import SUSPENDED, Item, Job, Operator, RetryState
 
 LATENCY_BOUNDS: Final[list[Any]] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
-_BRIEF_RETRIES: Final = 1.0  # For so many seconds, a record that is retried keeps its place before a key_by.
+BRIEF_RETRIES: Final = 1.0  # For so many seconds, a record that is retried keeps its place before a key_by.
 _BOUNDS: Final = [float(bound) for bound in LATENCY_BOUNDS]
 
 
@@ -59,7 +59,7 @@ class Call(Operator):
         self.latencies = Latencies()
         self.last_error: BaseException | None = None
         self._retry_timers = retry_timers
-        self._random = random
+        self.random = random
         self._plain_type: object = None
 
     def call(self, job: Job, item: Item) -> Any:
@@ -120,7 +120,7 @@ class Call(Operator):
 
     def note_failure(self, job: Job, error: BaseException, began: float) -> RetryState:
         """The job's failed attempts here, with `error` as the latest thing that went wrong."""
-        retries = job.retries_here or RetryState(self, job.item, began, self._deadline(began), error)
+        retries = job.retries_here or RetryState(self, job.item, began, self.deadline(began), error)
         job.retries = retries
         retries.error = cause_of(error)
         retries.failed_at = self.now()
@@ -132,32 +132,40 @@ class Call(Operator):
         """Schedules another attempt, if the step's policy allows one."""
         if isinstance(error, OutOfTime):
             return False
-        retries = self.note_failure(job, error, began)
         self.failed += not isinstance(error, RetryAfter)
-        delay = 0.0 if isinstance(error, Excused) else self._next_delay(job, retries, error)
-        if delay is None:
+        if not self.postpone(job, error, began, self.random):
             return False
-        retries.is_long |= self.now() + delay > retries.began + _BRIEF_RETRIES
-        retries.error.with_traceback(None)  # A waiting record must not keep the handler's frames alive.
-        self._retry_timers.start(job, delay)
+        self.retried += not isinstance(error, Excused)
         return True
 
-    def _next_delay(self, job: Job, retries: RetryState, error: BaseException) -> float | None:
+    def postpone(self, job: Job, error: BaseException, began: float, random: Random) -> bool:
+        """`try_again`, without adding to the step's counters."""
+        retries = self.note_failure(job, error, began)
+        delay = 0.0 if isinstance(error, Excused) else self._next_delay(retries, error, random)
+        if delay is None:
+            return False
+        retries.is_long |= self.now() + delay > retries.began + BRIEF_RETRIES
+        retries.error.with_traceback(None)  # A waiting record must not keep the handler's frames alive.
+        job.stalled = not isinstance(error, Excused) and (retries.is_long or self._is_endless(retries))
+        self._retry_timers.start(job, delay)
+        job.task.postponed(job, retries, delay)
+        return True
+
+    def _is_endless(self, retries: RetryState) -> bool:
+        retry = self.policy.retry
+        return retries.deadline == math.inf and (not retries.failures or (retry is not None and not retry._attempts))
+
+    def _next_delay(self, retries: RetryState, error: BaseException, random: Random) -> float | None:
         retry = self.policy.retry
         if isinstance(error, RetryAfter):
             delay = error.delay
         else:
             retries.failures += 1
-            if retry is None or not covers(retry, error) or retries.failures == retry._attempts:
+            if retry is None or not covers(retry, error) or retries.failures >= (retry._attempts or math.inf):
                 return None
-            delay = back_off(retry, retries.failures, self._random)
-        if self.now() + delay > retries.deadline:
-            return None
-        is_endless = not retries.failures or (retry is not None and retry._attempts is None)
-        job.stalled = is_endless and retries.deadline == math.inf
-        self.retried += 1
-        return delay
+            delay = back_off(retry, retries.failures, random)
+        return None if self.now() + delay > retries.deadline else delay
 
-    def _deadline(self, began: float) -> float:
+    def deadline(self, began: float) -> float:
         retry = self.policy.retry
         return math.inf if retry is None or retry._within is None else began + retry._within

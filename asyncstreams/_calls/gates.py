@@ -64,7 +64,6 @@ class Circuits:
         job.waits_for = Wait.BREAKER
         circuit.waiting[job] = None
         if retries is not None and retries.deadline < math.inf:
-            job.stalled = False  # If it were parked, its time would start again.
             circuit.waiting[job] = self._loop.call_at(retries.deadline, self._time_out, circuit, job, retries)
 
     def record(self, tenant: Hashable, job: Job, outcome: Outcome) -> bool:
@@ -171,7 +170,7 @@ class Gate:
         job.waits_for = Wait.GATE
         circuit = self.circuits.open.get(tenant) if self.circuits else None
         if self.circuits and circuit and not circuit.may_probe:
-            job.stalled = tenant is not None and job.attempt == 1
+            job.stalled = tenant is not None
             self.circuits.hold(circuit, job, retries)
         elif not invited and (self.waiting or self._room(in_turn=False) <= len(self._invited)):
             self.waiting.append(job)

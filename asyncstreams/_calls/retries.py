@@ -24,6 +24,14 @@ class OutOfTime(Exception):
     """Stands for the last failure of a job whose `within` ran out behind an open breaker."""
 
 
+class EarlierError(Exception):
+    """Stands for the last failure of a record before it was parked, or before its task moved."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
 class RetryTimers:
     """The jobs that wait for their next attempt."""
 
@@ -43,6 +51,14 @@ class RetryTimers:
         due, timer = self._timers.pop(job)
         timer.cancel()
         return due - self._loop.time()
+
+    def ring_now(self, job: Job) -> bool:
+        """Ends a job's wait. False if it is not waiting here."""
+        if job not in self._timers:
+            return False
+        self.cancel(job)
+        self._resume(job)
+        return True
 
     def _ring(self, job: Job) -> None:
         del self._timers[job]
@@ -74,6 +90,17 @@ def unwrap(error: BaseException) -> BaseException:
 def cause_of(error: BaseException) -> BaseException:
     """The handler's own error, which `Excused` and `OutOfTime` stand for."""
     return error.__cause__ or error if isinstance(error, Excused | OutOfTime) else error
+
+
+def kind_of(error: BaseException) -> str:
+    return error.kind if isinstance(error, EarlierError) else type(error).__name__
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ failed)"
 
 
 def gravest(errors: list[BaseException]) -> BaseException:

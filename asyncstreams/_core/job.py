@@ -177,6 +177,9 @@ class Owner(Backlog):
     def keep(self, job: Job) -> None:
         """The job is unfinished, and is about to wait for something."""
 
+    def postponed(self, job: Job, retries: RetryState, delay: float) -> None:
+        """An attempt has failed, and the next is that many seconds away."""
+
     def finish(self, job: Job) -> None:
         """The job has nothing left to do, or has been dropped and its call has ended."""
 
@@ -194,10 +197,11 @@ class Job:
     forks: int = 0
     batched: int = 0  # Further items that have left `todo` for a batch.
     retries: RetryState | None = None
+    recalled: dict[tuple[str, bytes], RetryState] | None = None  # Its record's stored attempts, by step and path.
     call: Awaitable[Any] | None = None  # What a plain function returned, to be awaited once there is a slot.
     context: Any = None  # Whatever the current step keeps between its call and the result.
     underway: bool = False  # It has a result in hand, which a shutdown should not waste.
-    stalled: bool = False  # Its wait may take any time, and it loses nothing by starting over.
+    stalled: bool = False  # Its wait may take any time, and it can start over.
 
     # Effects.
     output_size: int = 0
@@ -260,7 +264,13 @@ class Job:
         retries = self.retries
         if retries is not None and retries.item is self.item and retries.operator is self.operator:
             return retries
-        return None
+        if self.recalled is None or self.operator is None:
+            return None
+        retries = self.recalled.get((self.operator.name, self.item.path))
+        if retries is not None:
+            retries.operator = self.operator
+            retries.item = self.item
+        return retries
 
     @property
     def attempt(self) -> int:

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from asyncstreams._codecs import Pending
 from asyncstreams._core.inputs import InputQueue
-from asyncstreams._core.job import Job, Operator
+from asyncstreams._core.job import Job, Operator, RetryState
 
 
 class TaskIO(Protocol):
@@ -40,7 +40,7 @@ class Committing(Protocol):
 
 
 class Overflow(Protocol):
-    """Where lanes go that fill the buffer. It is asked about a job only while something is parked."""
+    """Where lanes go that fill the buffer."""
 
     @property
     def count(self) -> int: ...
@@ -52,7 +52,12 @@ class Overflow(Protocol):
         """False for a record too large to store, which must wait until its key's queue is empty."""
 
     def take(self, job: Job) -> bool:
-        """Parks a new job if its key has a queue."""
+        """Parks a new job if its key has a queue. Otherwise gives it the attempts that its record has made."""
+
+    def resume_wait(self, job: Job) -> bool:
+        """Keeps such a job until its next attempt is due. False if it is."""
+
+    def postponed(self, job: Job, retries: RetryState, delay: float) -> None: ...
 
     def finished(self, job: Job) -> None: ...
 

@@ -15,7 +15,7 @@ from asyncstreams._core.buffer import BufferShare
 from asyncstreams._core.event_time import EventTime
 from asyncstreams._core.inputs import InputQueue
 from asyncstreams._core.intake import Intake
-from asyncstreams._core.job import Job, Operator, Owner, Wait
+from asyncstreams._core.job import Job, Operator, Owner, RetryState, Wait
 from asyncstreams._core.lanes import Lanes
 from asyncstreams._core.outbox import Outbox
 from asyncstreams._core.phase import Hold, Life, Phase
@@ -160,6 +160,11 @@ class Task(Owner):
             else:
                 self._unblock(job)
 
+    def postponed(self, job: Job, retries: RetryState, delay: float) -> None:
+        overflow = self.intake.overflow
+        if overflow is not None and job.record is not None and not job.dead:
+            overflow.postponed(job, retries, delay)
+
     def finish(self, job: Job) -> None:
         if job.dropped:
             self._finish_leftover(job)
@@ -298,13 +303,13 @@ class Task(Owner):
         if job.leads:
             job.leads = not (self.buffer.used.records or self.parked)
         overflow = self.intake.overflow
-        if overflow is not None and overflow.count and overflow.take(job):
+        if overflow is not None and overflow.take(job):
             return None
         if self._tracer is not None:
             self._tracer.begin(job)
         timers_first = job.state is not None and (job.state.due <= job.time or job.wall > 0)
         if not (timers_first or self.lanes.is_busy(job.lane)):
-            return job
+            return None if overflow is not None and job.recalled is not None and overflow.resume_wait(job) else job
         if self.enlist(job):
             self.start(job)
         return None

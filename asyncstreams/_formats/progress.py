@@ -17,6 +17,7 @@ import msgspec
 
 from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._formats import Unreadable, check_version
+from asyncstreams._formats.attempts import Waiting
 
 VERSION = 1
 _PREFIX = "asyncstreams:"
@@ -42,6 +43,7 @@ class Progress:
     parked: int = 0
     timers_due: bool = False
     periods: list[Period] = field(default_factory=list)  # Empty unless a deploy has changed a grace.
+    waiting: dict[int, Waiting] = field(default_factory=dict)  # By offset, for a stage that parks.
     # The task's own, by channel, for the tasks downstream. They are not taken over with the rest.
     watermarks: dict[int, tuple[int, int, int]] | None = None
 
@@ -84,6 +86,7 @@ class _Detail(msgspec.Struct, array_like=True):
     high: int
     upstream: list[tuple[int, int, int, int]]
     periods: list[Period] = []  # Written only if there are any. A release that does not know them passes over them.
+    waiting: dict[int, Waiting] = {}  # Likewise.
 
 
 def _deltas(numbers: list[int]) -> list[int]:
@@ -102,9 +105,12 @@ def encode_detail(progress: Progress) -> bytes:
         progress.high,
         [(origin, *mark) for origin, mark in progress.upstream.items()],
         progress.periods,
+        progress.waiting,
     )
     fields = msgspec.structs.astuple(detail)
-    return zlib.compress(msgspec.msgpack.encode(fields if progress.periods else fields[:-1]), wbits=-15)
+    if not progress.waiting:
+        fields = fields[:-1] if progress.periods else fields[:-2]
+    return zlib.compress(msgspec.msgpack.encode(fields), wbits=-15)
 
 
 def encode(progress: Progress, detail: bytes | Spill, topic_mark: int = 0) -> str:
@@ -166,6 +172,7 @@ def _add_detail(progress: Progress, detail: bytes) -> None:
     progress.gaps = list(zip(edges[::2], edges[1::2], strict=True))
     progress.stamps = dict(zip(accumulate(found.offsets), stamps, strict=True))
     progress.time, progress.high, progress.periods = found.time, found.high, found.periods
+    progress.waiting = found.waiting
     progress.upstream = {origin: (watermark, state, read) for origin, watermark, state, read in found.upstream}
 
 

@@ -11,6 +11,7 @@ from typing import Final, TypeAlias, TypeVar
 import msgspec
 
 from asyncstreams._formats import Unreadable, check_version
+from asyncstreams._formats.attempts import Waiting
 
 T = TypeVar("T")
 
@@ -104,6 +105,9 @@ class ParkedQueue(msgspec.Struct, array_like=True):
     tail: int
     size: int
     time: int  # The task's time at the last record.
+    # The first release passes over what follows, and leaves it out whenever it changes the queue.
+    waiting: Waiting | None = None  # The failed attempts of the first record.
+    newest: dict[str, int] | None = None  # The place of the last record of each source that has `supersede`.
 
 
 class ParkedRecord(msgspec.Struct, array_like=True):
@@ -129,6 +133,15 @@ def _unpacker(kind: type[T], what: str) -> Callable[[bytes], T]:
 
 
 pack = msgspec.msgpack.Encoder().encode
+
+
+def pack_queue(queue: ParkedQueue) -> bytes:
+    fields = msgspec.structs.astuple(queue)
+    while fields[-1] is None:
+        fields = fields[:-1]
+    return pack(fields)
+
+
 unpack_timer = _unpacker(TimerRow, "timer")
 unpack_join = _unpacker(JoinRow, "record of a join")
 unpack_queue = _unpacker(ParkedQueue, "queue of parked records")

@@ -7,6 +7,8 @@ when the service is slow.
 A call that fails as a whole does not say whose fault that was. So a batch is retried as it is, halved on `Reject`
 down to a single item, and taken apart once it has no attempts left. A record is given up only when it has failed
 by itself, or when its `within` has run out behind an open breaker.
+
+A batch cannot be stored. So in a stage that parks, each record counts a failed call as an attempt of its own.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from heapq import heappop
 from itertools import islice, takewhile
+from random import Random
 from typing import Any, Final
 
 from asyncstreams._api.errors import Reject, RetryAfter
@@ -236,6 +239,7 @@ class _BatchCall(Step):
         self.needs_slot = True
         self.latencies = step.latencies
         self._step = step
+        self._parks = context.stage.parks
 
     def parts(self, job: Job) -> list[Job]:
         batch: _Batch = job.item.value
@@ -275,6 +279,8 @@ class _BatchCall(Step):
         elif alone or isinstance(error, Pending) or not isinstance(error, Exception):
             for ticket in tickets:
                 self._step.fail(ticket, error, began)
+        elif tickets and self._parks and not isinstance(error, Excused):
+            self._retry_each(tickets, error, began)
         elif tickets:
             self._retry_or_take_apart(job, tickets, error, began)
         return SUSPENDED
@@ -299,6 +305,20 @@ class _BatchCall(Step):
         for half in (tickets[: len(tickets) // 2], tickets[len(tickets) // 2 :]):
             if half:
                 self._step.call_apart(half)
+
+    def _retry_each(self, tickets: list[_Ticket], error: Exception, began: float) -> None:
+        """All get the same jitter, so that those which have failed equally often meet in one batch again."""
+        step = self._step
+        seed = self.random.random()
+        again = False
+        for ticket in tickets:
+            if step.postpone(ticket.job, error, began, Random(seed)):
+                again = True
+            else:
+                ticket.spent = max(1, ticket.job.attempt - 1)
+                step.call_apart([ticket])
+        step.failed += not isinstance(error, RetryAfter)
+        step.retried += again
 
     def _retry_or_take_apart(self, job: Job, tickets: list[_Ticket], error: Exception, began: float) -> None:
         step = self._step

@@ -133,6 +133,15 @@ class StateCache:
             del self.keys[key]
         self._evict_above = self.size + self.budget // 4
 
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Drops those of the keys that nothing needs, whatever the budget."""
+        for key in keys:
+            state = self.keys.get(key)
+            if state is not None and state.version <= self._saved and not state.users:
+                self.complete = False
+                self.size -= state.counted
+                del self.keys[key]
+
     def _note_change(self, state: KeyState, slot: bytes, row: Row | None) -> None:
         """What the key holds itself is newer than anything in `_open` under the same slot."""
         if row is not None and not state.changed_slot:

@@ -81,7 +81,9 @@ class TaskDriver:
         )
         task.remade = dict(context.source_ids.remade)
         stage = program.stage
-        self.parking = Parking(context, capacity, task, state, background) if state and stage.parks else None
+        self.parking = None
+        if state and stage.parks:
+            self.parking = Parking(context, capacity, task, state, program.calls, background)
         task.intake.overflow = self.parking
         joins = any(node.kind == "join" for node in stage.nodes)
         self._copartition = CopartitionCheck(task, context.topics.layout, context.warnings) if joins else None
@@ -145,6 +147,8 @@ class TaskDriver:
         """Closes the open commit. Returns the progress and the changelog records that go with the outbox as it is."""
         task = self.task
         cuts = task.cut()
+        if self.parking:
+            self.parking.attempts.save(cuts)
         self.announcer.announce(cuts, metadata_limit)
         changelogs = task.cache.seal(self._context.environment.wall()) if task.cache else {}
         if self.parking:

@@ -5,7 +5,7 @@ from types import TracebackType
 
 from asyncstreams._api.errors import RecordError
 from asyncstreams._api.record import DeadLetter, Record
-from asyncstreams._calls.retries import unwrap
+from asyncstreams._calls.retries import kind_of, message_of, unwrap
 from asyncstreams._core.job import SUSPENDED, Job, Operator
 from asyncstreams._core.ports import Tracer
 from asyncstreams._formats import Unreadable, letters
@@ -113,11 +113,8 @@ def _discard_effects(job: Job) -> None:
 
 
 def describe(error: BaseException, most: int = _MAX_ERROR_TEXT) -> str:
-    try:
-        text = str(error)
-    except Exception:
-        text = "(its __str__ failed)"
-    text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    text = message_of(error)
+    text = f"{kind_of(error)}: {text}" if text else kind_of(error)
     return text if len(text) <= most else text[:most] + "..."
 
 

@@ -1,19 +1,34 @@
 """The queues of parked records, as rows of a task's state.
 
 Each stored record falls due, on a clock that never fires, at the earliest event time that it holds back. The least
-of those is the floor under the task's watermark. A queue's own row holds the wall time before which it is left alone,
-so that a record which is dropped during a long wait for its retry is not called early.
+of those is the floor under the task's watermark. A queue's own row holds the wall time until which it rests, and the
+attempts of its first record.
 """
+
+from typing import NamedTuple
 
 from asyncstreams._api.durations import MAX_TIME, MIN_TIME
 from asyncstreams._core.inputs import InputQueue
 from asyncstreams._core.job import Job
 from asyncstreams._core.task import Task
 from asyncstreams._formats import rows
+from asyncstreams._formats.attempts import Waiting
 from asyncstreams._formats.rows import PARKED_KEY, PARKED_RECORD, ParkedQueue, ParkedRecord, Row, ordered
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.local import LocalState
 from asyncstreams._topics.layout import PARKED
+
+_FEW = 1000  # With no more parked records than this, the keys that rest may stay in the cache.
+
+
+class Resting(NamedTuple):
+    """A queue that waits for the next attempt of its first record."""
+
+    due: int
+    key: bytes
+    offset: int
+    length: int
+    waiting: Waiting | None
 
 
 class ParkedQueues:
@@ -28,6 +43,8 @@ class ParkedQueues:
         self._saved_floor = MIN_TIME if self.count else MAX_TIME
         self._sealed_floor = MAX_TIME
         self._open_floor = MAX_TIME
+        self._open_resting: set[bytes] = set()  # The keys whose rests the open commit holds.
+        self._sealed_resting: set[bytes] = set()
 
     @property
     def floor(self) -> int:
@@ -36,8 +53,13 @@ class ParkedQueues:
     def sealed(self) -> None:
         self._sealed_floor = min(self._sealed_floor, self._open_floor)
         self._open_floor = MAX_TIME
+        self._sealed_resting |= self._open_resting
+        self._open_resting = set()
 
     async def saved(self) -> None:
+        if self.count > _FEW:
+            self._cache.forget(self._sealed_resting)
+        self._sealed_resting = set()
         await self.read_floor()
         self._sealed_floor = MAX_TIME
 
@@ -56,6 +78,10 @@ class ParkedQueues:
     def rests_until(self, key: bytes) -> int:
         return self._cache.keys[key].row(self._slot)[2]
 
+    def unsaved_keys(self) -> list[bytes]:
+        """Those that may be resting though the disk does not say so."""
+        return sorted(self._open_resting | self._sealed_resting)
+
     def fits(self, job: Job) -> bool:
         return job.record is None or stored_size(job) + 1024 <= self._store.limit
 
@@ -69,9 +95,9 @@ class ParkedQueues:
         self._put_record(job, queue, queue.tail, queue.time)
         queue.tail += 1
         queue.time = job.time
-        self._put_queue(state, queue)
+        self._put_queue(state, queue, self.rests_until(state.key))
 
-    def prepend(self, head: Job, jobs: list[Job], rests_until: int) -> None:
+    def prepend(self, head: Job, jobs: list[Job], waiting: Waiting | None) -> None:
         """Stores the records among `jobs`, which are of `head`'s lane. They came before whatever is in its queue."""
         state = _state_of(head)
         records = [job for job in jobs if job.record is not None]
@@ -80,7 +106,8 @@ class ParkedQueues:
         for job in reversed(records):
             queue.head -= 1
             self._put_record(job, queue, queue.head, floor)
-        self._put_queue(state, queue, rests_until)
+        queue.waiting = waiting
+        self._put_queue(state, queue, waiting.due if waiting else 0)
 
     def remove_first(self, job: Job) -> None:
         state = _state_of(job)
@@ -88,14 +115,29 @@ class ParkedQueues:
         self._cache.write_cold(state.key, self._store.slot(ordered(queue.head)), None)
         queue.head += 1
         queue.size -= stored_size(job)
+        queue.waiting = None
         self.count -= 1
-        self._put_queue(state, queue)
+        self._put_queue(state, queue, 0)
 
-    def rest(self, job: Job, until: int) -> None:
+    def rest(self, job: Job, waiting: Waiting) -> None:
+        """For the job of a queue's first record."""
         state = _state_of(job)
-        if queue := self.queue_of(state.key):
-            self._put_queue(state, queue, until)
-            self._task.touch()
+        queue = self.queue_of(state.key)
+        if queue and (queue.waiting, self.rests_until(state.key)) != (waiting, waiting.due):
+            queue.waiting = waiting
+            self._put_queue(state, queue, waiting.due)
+
+    def wake(self, key: bytes, now: int) -> None:
+        if queue := self.queue_of(key):
+            queue.waiting = queue.waiting and Waiting(now, queue.waiting.attempts)
+            self._put_queue(self._cache.keys[key], queue, 0)
+
+    async def read_resting(self, key: bytes) -> Resting | None:
+        for _, _, (value, _, due) in await self._state.offload(self._state.disk.pick, [(key, self._slot)]):
+            queue = rows.unpack_queue(value)
+            if first := (await self.read({key: range(queue.head, queue.head + 1)}))[key][0]:
+                return Resting(due, key, rows.unpack_parked(first[0]).offset, queue.tail - queue.head, queue.waiting)
+        return None
 
     async def read(self, pages: dict[bytes, range]) -> dict[bytes, list[Row | None]]:
         places = {key: [(key, self._store.slot(ordered(at))) for at in page] for key, page in pages.items()}
@@ -115,12 +157,13 @@ class ParkedQueues:
         queue.size += stored_size(job)
         self.count += 1
 
-    def _put_queue(self, state: KeyState, queue: ParkedQueue, rests_until: int = 0) -> None:
-        if old := state.get(self._slot):
-            rests_until = max(rests_until, old[2])
-        row = (rows.pack(queue), PARKED_KEY, rests_until) if queue.head < queue.tail else None
+    def _put_queue(self, state: KeyState, queue: ParkedQueue, rests_until: int) -> None:
+        if rests_until:
+            self._open_resting.add(state.key)
+        row = (rows.pack_queue(queue), PARKED_KEY, rests_until) if queue.head < queue.tail else None
         state.put(self._store, self._slot, row)
         self._cache.commit(state, [(self._store, self._slot, None)])
+        self._task.touch()
         self._task.relieve_cache(self._cache)
 
 

@@ -125,6 +125,7 @@ def after_loss(settings: Settings, feed: Feed, partition: Partition, offset: int
 def skip_to(found: Progress, offset: int) -> None:
     found.gaps = [(max(start, offset), end) for start, end in found.gaps if end > offset]
     found.position = max(found.position, offset)
+    found.waiting = {at: waiting for at, waiting in found.waiting.items() if at >= offset}
 
 
 async def _refuse_parked(broker: Broker, queue: str, waiting: int) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from asyncstreams import Limit, Retry, RetryAfter, Topology
-from asyncstreams._task.parking import Parking
+from asyncstreams._task.lane_moves import LaneMoves
 from asyncstreams.testing import Harness
 from tests.flow.rig import Spy, first, one_step, outputs, send_all
 
@@ -16,14 +16,14 @@ def jobs(harness):
 
 def counted(monkeypatch, method, most):
     """Fails once the method has been called too often, which also ends a loop that would never rest."""
-    calls, original = [], getattr(Parking, method)
+    calls, original = [], getattr(LaneMoves, method)
 
     def counting(*arguments, **keywords):
         calls.append(None)
         assert len(calls) <= most
         return original(*arguments, **keywords)
 
-    monkeypatch.setattr(Parking, method, counting)
+    monkeypatch.setattr(LaneMoves, method, counting)
 
 
 def with_timers(handle, on_timer, **settings):
@@ -34,7 +34,7 @@ def with_timers(handle, on_timer, **settings):
 
 
 async def test_a_buffer_with_nothing_to_park_is_not_searched_for_each_record(monkeypatch):
-    counted(monkeypatch, "_lanes", 100)
+    counted(monkeypatch, "lanes", 100)
     topology = one_step(Spy(), source=PARK, settings={"buffer_records": 200}, rate=Limit(1, per=0.01))
     async with Harness(topology) as harness:
         await send_all(harness, range(700))
@@ -56,7 +56,7 @@ async def test_timers_fire_while_stuck_records_just_fill_the_buffer():
 
 
 async def test_stuck_timers_fill_no_more_than_the_buffer_and_leave_the_loop_at_rest(monkeypatch):
-    counted(monkeypatch, "_drop", 200)
+    counted(monkeypatch, "drop", 200)
     up = False
 
     def handle(record, ctx):

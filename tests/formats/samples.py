@@ -10,6 +10,7 @@ import msgspec
 from asyncstreams import DeadLetter, Record
 from asyncstreams._core.inputs import Copy
 from asyncstreams._formats import letters, manifest, membership, names, progress, rows, stamps
+from asyncstreams._formats.attempts import Attempts, Waiting
 from asyncstreams._formats.progress import Progress, Spill
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -64,6 +65,10 @@ LETTER = DeadLetter(
     attempts=5,
     id=ID.hex(),
 )
+WAITING = Waiting(
+    NOON + 86_400_000,
+    [Attempts("notify", b"/split:2", 7, NOON - 5, "OSError", "é"), Attempts("look-up", b"", 0, NOON, "RetryAfter")],
+)
 OFFER = membership.Subscription(
     1, "exactly_once 0a1b2c3d", NOON, [[["a", "b"]], [["c"]]], [("a", 0)], 7, "http://w1:8080"
 )
@@ -97,7 +102,16 @@ SAMPLES = {
     "row due by the wall clock": Sample((b"", rows.WALL, NOON), rows.encode_row, rows.decode_row),
     "timer": Sample(rows.TimerRow(NOON + 900, NOON, ID), rows.pack, rows.unpack_timer),
     "record of a join": Sample(rows.JoinRow(b"{}", [("trace", None)], True), rows.pack, rows.unpack_join),
-    "parked queue": Sample(rows.ParkedQueue(-3, 2, 500, NOON), rows.pack, rows.unpack_queue),
+    "parked queue": Sample(rows.ParkedQueue(-3, 2, 500, NOON), rows.pack_queue, rows.unpack_queue),
+    "parked queue that waits for a retry": Sample(
+        rows.ParkedQueue(0, 2, 500, NOON, WAITING), rows.pack_queue, rows.unpack_queue
+    ),
+    "parked queue of a source with supersede": Sample(
+        rows.ParkedQueue(0, 2, 500, NOON, None, {"hooks": 1}), rows.pack_queue, rows.unpack_queue
+    ),
+    "progress with attempts": Sample(
+        Progress(120, [(100, 102)], waiting={100: WAITING.without_messages()}), write_progress, read_progress
+    ),
     "parked record": Sample(
         rows.ParkedRecord("hooks", 42, NOON, None, [("trace", b"1")], NOON + 1, NOON + 2), rows.pack, rows.unpack_parked
     ),

@@ -18,7 +18,7 @@ from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._broker.protocol import Committed, Partition, Unavailable
 from asyncstreams._core import buffer, inputs
 from asyncstreams._state import timer_index
-from asyncstreams._task import parking, restore, transactional
+from asyncstreams._task import restore, transactional, unparking
 from asyncstreams._testing.virtual_time import START, VirtualClock
 from tests.simulation import verdict
 from tests.simulation.ledger import Ledger
@@ -67,7 +67,7 @@ def simulate(seed):
 
 def _shrunken_limits(page):
     """Sizes that only millions of records would reach."""
-    sizes = [(timer_index, "PAGE"), (parking, "_PAGE"), (restore, "_ROWS_A_WRITE"), (inputs, "_WORTH_A_SEEK")]
+    sizes = [(timer_index, "PAGE"), (unparking, "_PAGE"), (restore, "_ROWS_A_WRITE"), (inputs, "_WORTH_A_SEEK")]
     return [
         (transactional, "_SEND_AT", 100 * page),
         (buffer, "_LEAST_STATE", 500 * page),
