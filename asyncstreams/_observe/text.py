@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from asyncstreams._calls.call import Call
+from asyncstreams._calls.retries import kind_of
 from asyncstreams._config.settings import FIELDS, Settings
 from asyncstreams._core.job import Job
 from asyncstreams._operators.batches import MapBatch
@@ -45,7 +46,7 @@ def secrets_of(settings: Settings) -> list[str]:
 
 def error_text(error: BaseException, job: Job, secrets: Iterable[str]) -> str:
     """The error that `job` met at the step where it stands. A codec's is about the value, and a batch's about any."""
-    name = type(error).__name__
+    name = kind_of(error)
     if not isinstance(job.operator, Call) or isinstance(job.operator, MapBatch):
         return name
     try:

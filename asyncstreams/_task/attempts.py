@@ -54,6 +54,7 @@ class StoredAttempts:
                 error = EarlierError(stored.error, stored.message)
                 retries = RetryState(step, job.item, began, step.deadline(began), error)
                 retries.failures = stored.failures
+                retries.failed_at = self._now()
                 retries.is_long = self._now() + self.time_left(job) > began + BRIEF_RETRIES
                 job.recalled[stored.step, stored.path] = retries
 

@@ -10,10 +10,12 @@ from contextlib import closing
 from operator import add
 from types import SimpleNamespace
 
+import msgspec
 from msgspec import Struct
 
 from asyncstreams import Context, Hopping, Retry, Session, Sliding, Store, Topology, Tumbling
 from asyncstreams._broker.protocol import Committed, Partition
+from asyncstreams._formats import rows
 from asyncstreams.testing import Harness
 from tests.formats.samples import NOON, raw, shown
 
@@ -191,5 +193,13 @@ def local_files(state_dir):
     found = {}
     for path in sorted(state_dir.rglob("*.sqlite")):
         with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as db:
-            found[path.relative_to(state_dir).as_posix()] = [db.execute(query).fetchall() for query in queries]
+            tables, stored, changelogs = (db.execute(query).fetchall() for query in queries)
+        stored = [(key, slot, without_attempts(row)) for key, slot, *row in stored]
+        found[path.relative_to(state_dir).as_posix()] = [tables, stored, changelogs]
     return found
+
+
+def without_attempts(row):
+    """The golden app is older than the attempts in a parked queue."""
+    value, clock, _ = row
+    return (msgspec.structs.astuple(rows.unpack_queue(value))[:4], clock) if clock == rows.PARKED_KEY else tuple(row)

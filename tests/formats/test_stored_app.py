@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 
 from asyncstreams import AsyncStreamsError
-from asyncstreams._formats import manifest, stamps
+from asyncstreams._formats import manifest, rows, stamps
 from asyncstreams._state import database
 from tests.formats.samples import GOLDEN, load, raw, read_progress
-from tests.formats.stored_app import Day, local_files
+from tests.formats.stored_app import Day, local_files, without_attempts
 
 
 @pytest.fixture
@@ -38,6 +38,8 @@ def meaning(topics):
         elif "compact" in stored["config"]["cleanup.policy"]:
             latest = {key: value for _, key, value, *_ in listed}
             found[topic] = {key: value for key, value in latest.items() if value is not None}
+            if topic.endswith(".parked"):
+                found[topic] = {key: without_attempts(rows.decode_row(raw(row))) for key, row in found[topic].items()}
         elif topic.endswith((".repartition", "dead")):
             found[topic] = [record[1:] for record in listed if record[4][-1][0] != stamps.WATERMARK]
     found["commits"] = [read_progress(log["commit"][1].encode()) for log in topics["orders"]["partitions"]]
