@@ -107,9 +107,13 @@ class Stage:
         return any(entry.park for _, entry in self.entries)
 
     @property
+    def checkpoints(self) -> bool:
+        return any(node.policy.checkpoint for node in self.nodes)
+
+    @property
     def stateful(self) -> bool:
         """Whether its tasks have changelogs and a local file."""
-        return bool(self.stores) or self.parks
+        return bool(self.stores) or self.parks or self.checkpoints
 
     @property
     def joint(self) -> bool:

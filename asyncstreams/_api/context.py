@@ -1,8 +1,10 @@
 """`Context`: what a `process` handler can do besides return."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime
-from typing import Any, Generic, Literal, overload
+from inspect import isawaitable
+from typing import Any, Generic, Literal, ParamSpec, overload
 
 from typing_extensions import TypeVar
 
@@ -13,6 +15,7 @@ from asyncstreams._api.store import Store
 Out = TypeVar("Out", default=Any)
 T = TypeVar("T")
 D = TypeVar("D")
+P = ParamSpec("P")
 
 
 class KeyValue(ABC, Generic[T]):
@@ -84,3 +87,23 @@ class Context(ABC, Generic[Out]):
 
     @abstractmethod
     def cancel(self, name: str) -> None: ...
+
+    @overload
+    def checkpoint(
+        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def checkpoint(
+        self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    def checkpoint(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        """Calls `fn`, and returns its result once Kafka has stored it. If the item comes by again, that is returned.
+
+        The step needs `checkpoint=True`. In a subclass of your own, as for a unit test, this only calls `fn`.
+        """
+        return _call(fn, args, kwargs)
+
+
+async def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = fn(*args, **kwargs)
+    return await result if isawaitable(result) else result

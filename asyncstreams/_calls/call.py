@@ -56,6 +56,8 @@ class Call(Operator):
         self.now = now
         self.awaits = False  # Whether the function is known to return awaitables.
         self.running = 0
+        self.checkpoints_stored = 0
+        self.checkpoints_reused = 0
         self.latencies = Latencies()
         self.last_error: BaseException | None = None
         self._retry_timers = retry_timers

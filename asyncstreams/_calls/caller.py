@@ -184,6 +184,7 @@ class Attempt:
     interrupted: bool = False
     abandoned: bool = False  # Nobody wants its result.
     borrowers: int = 0  # How many of its coroutines are waiting for a limit.
+    _stops: int = 0  # How many of them are in a wait that its timeout does not count.
     _remaining: float = math.inf
 
     def __init__(self, caller: Caller, job: Job | None, step: Call | None, tenant: Hashable) -> None:
@@ -210,8 +211,7 @@ class Attempt:
             return
         self.borrowers += 1
         if self.borrowers == 1:
-            self._remaining = self.deadline - self.step.now()
-            self.deadline = math.inf
+            self.stop_clock()
             self.own_job.waits_for = Wait.TOKENS
             self._move_slot(1)
             self._caller.scheduler.wake()
@@ -223,6 +223,17 @@ class Attempt:
         if not self.borrowers:
             self.own_job.waits_for = Wait.CALL
             self._move_slot(-1)
+            self.start_clock()
+
+    def stop_clock(self) -> None:
+        self._stops += 1
+        if self._stops == 1 and self.step is not None:
+            self._remaining = self.deadline - self.step.now()
+            self.deadline = math.inf
+
+    def start_clock(self) -> None:
+        self._stops -= 1
+        if not self._stops and self.own_job is not None and self.step is not None:
             self.set_deadline(self.step.now() + self._remaining)
 
     def close(self) -> tuple[Job, Call]:

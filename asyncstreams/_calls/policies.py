@@ -151,6 +151,7 @@ class StepOptions(TypedDict, total=False):
     concurrency: int | Literal["auto"] | None
     breaker: Breaker | None
     run_in: Literal["thread", "process"] | None
+    checkpoint: bool
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,7 @@ class Policy:
     concurrency: int | Literal["auto"] | None = None
     breaker: Breaker | None = None
     run_in: str | None = None
+    checkpoint: bool = False
 
     @classmethod
     def of(cls, step: str, options: Mapping[str, Any]) -> Policy:
@@ -178,6 +180,9 @@ class Policy:
             if kind := {"retry": Retry, "rate": Limit, "breaker": Breaker}.get(option):
                 if not isinstance(value, kind):
                     raise UsageError(f"{what} must be a {kind.__name__}(...), not {value!r}")
+            elif option == "checkpoint":
+                if not isinstance(value, bool):
+                    raise UsageError(f"{what} must be True or False, not {value!r}")
             elif option == "timeout":
                 given[option] = seconds(value, what)
             elif option == "concurrency":

@@ -139,5 +139,7 @@ def _options(policy: Policy) -> Iterator[str]:
         yield f"breaker at {policy.breaker._failures} failures"
     if policy.run_in:
         yield f"in a {policy.run_in}"
+    if policy.checkpoint:
+        yield "checkpoints"
     if policy.on_error:
         yield f"on error {policy.on_error}"

@@ -3,7 +3,9 @@
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
 from asyncstreams._plan import Plan
-from asyncstreams._topics.layout import PARKED, Layout
+from asyncstreams._topics.layout import CHECKPOINTS, PARKED, Layout
+
+_SHELVES = {PARKED: "parked records", CHECKPOINTS: "checkpoints"}
 
 
 def outside_topics(plan: Plan, settings: Settings) -> dict[str, str]:
@@ -31,7 +33,7 @@ def internal_topics(layout: Layout, settings: Settings) -> dict[str, str]:
         topics |= dict.fromkeys(stage.feeds, "repartition")
         for unit in layout.units_of(stage):
             for name, topic in layout.shelves(stage, unit[0]).items():
-                topics[topic] = "parked records, compacted" if name == PARKED else "state, compacted"
+                topics[topic] = f"{_SHELVES.get(name, 'state')}, compacted"
     if topics:
         topics[names.manifest(group)] = "what the app stores, compacted"
     if any(stage.transactional for stage in stages):

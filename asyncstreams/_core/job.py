@@ -31,6 +31,7 @@ class Wait(Enum):
     BREAKER = "its step's breaker to close"
     RETRY = "its next attempt"
     BATCH = "the batch that it is in"
+    CHECKPOINT = "Kafka to store its checkpoint, or the disk to give it back"
     CODEC = "a schema, a topic or a row of a global table"
     ROOM = "room in the buffer for the items that it will make"
     TASK = "its task to run again"
@@ -152,6 +153,7 @@ class Owner(Backlog):
         self.number = task_id.number
         self.origin = 0  # How it signs its watermarks.
         self.remade: dict[str, str] = {}  # Kafka's id of each source topic that was made again.
+        self.checkpoints: Any = None  # A `TaskCheckpoints`, if a step of its stage has the option.
         self.ran_out = MAX_TIME  # The last real event time, once a file has ended and time has run out.
 
     @property

@@ -33,6 +33,7 @@ class StageSpec(NamedTuple):
     follows_time: bool
     has_timers: bool
     keeps_order: Callable[[], bool] | None  # Whether the partition's order must survive a key_by, if it may have to.
+    keyed: bool = True  # False if it stores nothing by key, so that no job needs its key's state.
 
 
 class Task(Owner):
@@ -59,7 +60,7 @@ class Task(Owner):
         self.buffer = buffer
         self.event_time = EventTime(queues) if stage.follows_time else None
         self.timers = Timers(cache) if cache is not None and stage.has_timers else None
-        self.intake = Intake(queues, cache, self.event_time, self.timers, scheduler, io)
+        self.intake = Intake(queues, cache if stage.keyed else None, self.event_time, self.timers, scheduler, io)
         self.lanes = Lanes()
         self.holds: set[Hold] = set()
         self.finished = 0
@@ -201,6 +202,8 @@ class Task(Owner):
         del job.ledger[job.entry]
         job.listed = False
         self.buffer.remove(job)
+        if self.checkpoints is not None:
+            self.checkpoints.let_go(job)
         if self._keeps_order is not None:
             self._unblock(job)
         if self.full or self._queued:
@@ -349,6 +352,8 @@ class Task(Owner):
             self.repartitioned += 1
         if self._tracer is not None:
             self._tracer.end(job)
+        if self.checkpoints is not None:
+            self.checkpoints.finished(job)
         if job.outputs:
             self._outbox.add(job.outputs, job.output_size)
         if job.state is None or self.cache is None:

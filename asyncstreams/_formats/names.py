@@ -15,6 +15,10 @@ def parked(group: str, topic: str) -> str:
     return f"{group}.{topic}.parked"
 
 
+def checkpoints(group: str, topic: str) -> str:
+    return f"{group}.{topic}.checkpoints"
+
+
 def replay(group: str, topic: str) -> str:
     return f"{group}.{topic}.replay"
 
@@ -39,7 +43,7 @@ def progress(group: str) -> str:
 def is_internal(group: str, topic: str) -> bool:
     """Whether the topic is named like one of the group's own."""
     kinds = (".changelog", ".repartition", ".parked", ".replay", ".replayed", ".manifest", ".progress")
-    return topic.startswith(f"{group}.") and topic.endswith(kinds)
+    return topic.startswith(f"{group}.") and topic.endswith((*kinds, ".checkpoints"))
 
 
 def transactional_id(group: str, topic: str, partition: int) -> str:

@@ -22,6 +22,8 @@ EVENT: Final = 1
 WALL: Final = 2
 PARKED_KEY: Final = 3
 PARKED_RECORD: Final = 4
+CHECKPOINT: Final = 5
+LETTER: Final = 6
 
 # Value, clock, due time.
 Row: TypeAlias = tuple[bytes, int, int]
@@ -63,7 +65,7 @@ def decode_row(data: bytes) -> Row:
     if len(data) < _TIMED.size:
         raise Unreadable("A changelog value is cut short.")
     _, clock, due = _TIMED.unpack_from(data)
-    if clock > PARKED_RECORD:
+    if clock > LETTER:
         raise Unreadable(f"A changelog value is damaged: there is no clock {clock}.")
     return data[_TIMED.size :], clock, due
 

@@ -13,6 +13,7 @@ from asyncstreams._api.store import stored_name
 from asyncstreams._calls.policies import Policy
 from asyncstreams._core.job import Operator
 from asyncstreams._graph import hints
+from asyncstreams._graph.checkpoints import checkpointed
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.functions import is_async
 from asyncstreams._plan import UNKNOWN, Node, Stored
@@ -77,7 +78,9 @@ class Place(NamedTuple):
         options: Mapping[str, Any],
         build: Callable[[OperatorContext], Operator],
         value: Any,
+        result: Any = UNKNOWN,
     ) -> Place:
+        """`result` is what the function returns, if the step does not pass that on as its `value`."""
         if not callable(function):
             raise UsageError(
                 f"{kind} takes a function, not {function!r}. Pass the function itself, without calling it."
@@ -88,8 +91,13 @@ class Place(NamedTuple):
         check_pool(name, function, policy)
         if kind in ("for_each", "filter", "process"):
             refuse_generator(name, function)
+        if policy.checkpoint:
+            if not exact:
+                raise UsageError(f"Step {name} has checkpoint=True, and needs name= too: results are stored under it.")
+            build = checkpointed(kind, name, function, policy, build, result if kind == "key_by" else value)
         node = self.graph.add(kind, name, build, exact=exact)
-        node.policy, node.function, node.waits = policy, function, is_async(function) or bool(policy.run_in)
+        node.policy, node.function = policy, function
+        node.waits = is_async(function) or bool(policy.run_in) or policy.checkpoint
         return self.then(node, value)
 
     def keeping(

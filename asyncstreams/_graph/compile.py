@@ -45,7 +45,7 @@ def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Setting
         stage.feeds = {
             node.topic: readers[node.topic] for node in stage.nodes if node.kind == "repartition" and node.topic
         }
-        stage.transactional = settings.guarantee == "exactly_once" or bool(stage.stores or stage.feeds or stage.parks)
+        stage.transactional = settings.guarantee == "exactly_once" or stage.stateful or bool(stage.feeds)
         stage.timed = any(node.timed for node in stage.nodes) or (stage.joint and len(stage.topics) > 1)
         _follow_edges(stage)
         _check(stage, settings)
@@ -129,9 +129,10 @@ def _check(stage: Stage, settings: Settings) -> None:
     entries = [entry for _, entry in stage.entries]
     orders = {entry.order for entry in entries}
     keeper = next(iter(stage.stores), None)
-    if (keeper or stage.parks) and any(entry.patterns for entry in entries):
+    if stage.stateful and any(entry.patterns for entry in entries):
         raise UsageError(
-            f"State is kept by partition, so {stage.name} cannot be a pattern. Put key_by after the source."
+            f"{'State is' if keeper or stage.parks else 'Checkpoints are'} kept by partition, so {stage.name} cannot "
+            "be a pattern. Put key_by after the source."
         )
     if keeper and orders not in ({"key"}, {"partition"}):
         raise UsageError(f"{keeper} keeps state by key, so every source before it needs order='key'.")

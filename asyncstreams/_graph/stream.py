@@ -175,7 +175,7 @@ class Stream(Generic[K, V]):
         park = one_of("wait", "park")(overflow, "overflow") == "park"
         rekeying = Rekeying(first_known(key, hints.returned(fn)), first_known(value, self._place.value), park)
         build = partial(steps.KeyBy, function=fn, key=rekeying.key)
-        place = self._place.step("key_by", fn, options, build, rekeying.value)
+        place = self._place.step("key_by", fn, options, build, rekeying.value, rekeying.key)
         place.graph.rekeyings[place.node] = rekeying
         return Stream(place._replace(key=rekeying.key))
 

@@ -14,6 +14,7 @@ from asyncstreams._api.durations import MAX_TIME, epoch_ms, looks_like_seconds, 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import Timer, header_pairs
 from asyncstreams._api.store import Store
+from asyncstreams._calls.checkpoints import HandlerCheckpoints, Request
 from asyncstreams._codecs import detached, state_codec
 from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._core.timers import Due
@@ -63,6 +64,7 @@ class Process(Step):
         self.wall = context.environment.wall
         self.send = context.send
         self.on_timer: OnTimer | None = None
+        self.checkpoints: HandlerCheckpoints | None = None
         self._warned_of_seconds = False
 
     def warn_of_seconds(self, due: int) -> None:
@@ -145,6 +147,7 @@ class LiveContext(Context[Any]):
         self._emitted: list[Item] = []
         self._writes: dict[bytes, tuple[StoreInfo, Row | None]] = {}
         self._open = True
+        self._uses: dict[str, int] | None = None  # Of each checkpoint's name.
         self._unreadable: Unreadable | None = None
 
     @property
@@ -200,6 +203,25 @@ class LiveContext(Context[Any]):
     def cancel(self, name: object) -> None:
         store, slot = self._timer(name)
         self._writes[slot] = (store, None)
+
+    def checkpoint(self, name: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        checkpoints = self._step.checkpoints
+        if checkpoints is None:
+            raise UsageError(f"Step {self._step.name} uses ctx.checkpoint. Give it checkpoint=True and a name.")
+        if not isinstance(name, str):
+            raise UsageError(f"ctx.checkpoint takes a name as text and then a function, not {name!r:.80}")
+        if self._uses is None:
+            self._uses = {}
+        uses = self._uses.get(name, 0)
+        self._uses[name] = uses + 1
+        return checkpoints.start(self, self._job, self._item.path, Request(name, uses, fn, args, kwargs))
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise self._closed()
+
+    def _met_unreadable(self, error: Unreadable) -> None:
+        self._unreadable = error
 
     def __copy__(self) -> "LiveContext":
         return self  # `copy` cannot make a compiled object, and a copy would have to share every effect.

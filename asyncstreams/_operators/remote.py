@@ -50,6 +50,9 @@ class RemoteContext(Context[Any]):
     def cancel(self, name: str) -> None:
         self._log.append(("cancel", name, {}))
 
+    def checkpoint(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError("ctx.checkpoint needs an async handler with checkpoint=True, and no run_in.")
+
     def _replay(self, context: Context[Any], stores: Iterable[Store[Any]]) -> None:
         for store in stores:
             if store._name == self._unreadable:

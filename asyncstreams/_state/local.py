@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from asyncstreams._environment import Offload
-from asyncstreams._formats.rows import EVENT
+from asyncstreams._formats.rows import EVENT, Row
 from asyncstreams._state import timer_index
 from asyncstreams._state.cache import Changes, StateCache
-from asyncstreams._state.keyed import KEY_COST, ROW_COST
+from asyncstreams._state.keyed import COLD, KEY_COST, ROW_COST, StoreInfo
 from asyncstreams._state.sqlite import Checkpoint, SqliteStore
 
 
@@ -34,6 +34,18 @@ class LocalState:
         unsaved = {place: part[place] for part in parts for place in places if place in part}
         found = await self.offload(self.disk.pick, [place for place in places if place not in unsaved])
         return {(key, slot): row for key, slot, row in found} | unsaved
+
+    async def read_all_cold(self, store: StoreInfo, keys: list[bytes]) -> dict[bytes, dict[bytes, Row]]:
+        """Each key's cold rows in the store, by slot, as they are at the time of the call."""
+        prefix = COLD + store.prefix
+        found: dict[bytes, dict[bytes, Row]] = {key: {} for key in keys}
+        parts = (self.cache.sealed, self.cache.open)
+        unsaved = {place: row for part in parts for place, row in part.items() if place[0] in found}
+        saved = {(key, slot): row for key, slot, row in await self.offload(self.disk.load_under, keys, prefix)}
+        for (key, slot), row in (saved | unsaved).items():
+            if row is not None and slot.startswith(prefix):
+                found[key][slot] = row
+        return found
 
     async def save(self, checkpoints: Mapping[str, Checkpoint]) -> None:
         """Writes the sealed commit to disk, once the broker has it."""

@@ -101,6 +101,11 @@ class SqliteStore:
             found = _run(connection, listing(_PACKED + AT_PLACES, places, variables))
         return [row for packed in found for row in _unpack(*packed)]
 
+    def load_under(self, keys: Sequence[bytes], prefix: bytes) -> list[tuple[bytes, bytes, Row]]:
+        """The rows of these keys whose slots start with `prefix`, which ends in a zero byte."""
+        query = _PACKED + "key IN carray(?) AND slot >= ? AND slot < ?"
+        return _unpack(*self._query(query, apsw.carray(tuple(keys)), prefix, prefix[:-1] + b"\1")[0]) if keys else []
+
     def dues(self, clock: int, start: tuple[int, bytes], most: int) -> list[tuple[int, bytes]]:
         """The first `most` distinct pairs of due time and key on `clock`, from `start` on."""
         query = """SELECT CAST(group_concat(key, '') AS BLOB), group_concat(length(key) || 's', ''),

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from asyncstreams._broker.protocol import Consumer, Fetched, Outgoing, Partition
+from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
 from asyncstreams._codecs import Pending
 from asyncstreams._core.buffer import BufferShare
 from asyncstreams._core.inputs import InputQueue
@@ -17,6 +18,7 @@ from asyncstreams._formats.progress import Progress
 from asyncstreams._state import grace
 from asyncstreams._state.local import LocalState
 from asyncstreams._task.background import Background
+from asyncstreams._task.checkpoint_expiry import CheckpointExpiry
 from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.copartition import CopartitionCheck
 from asyncstreams._task.failures import FailurePolicy
@@ -26,6 +28,7 @@ from asyncstreams._task.program import Program
 from asyncstreams._task.recovery import Start
 from asyncstreams._task.restore import checkpoint
 from asyncstreams._task.watermarks import Announcer, Upstream
+from asyncstreams._topics.layout import CHECKPOINTS
 
 _LONGEST_ALARM = 3600  # The wall clock may be set meanwhile.
 
@@ -85,6 +88,7 @@ class TaskDriver:
         if state and stage.parks:
             self.parking = Parking(context, capacity, task, state, program.calls, background)
         task.intake.overflow = self.parking
+        self.checkpoints = self._open_checkpoints(state, commits) if state and stage.checkpoints else None
         joins = any(node.kind == "join" for node in stage.nodes)
         self._copartition = CopartitionCheck(task, context.topics.layout, context.warnings) if joins else None
         self.announcer = Announcer(context, stage, task, outbox, self.parking)
@@ -128,6 +132,8 @@ class TaskDriver:
         self.abandon_calls()
         self.background.cancel()
         self._capacity.limits.purge()
+        if self.checkpoints:
+            self.checkpoints.close()
         if self._alarm:
             self._alarm.cancel()
         for partition in self._queues:
@@ -153,12 +159,16 @@ class TaskDriver:
         changelogs = task.cache.seal(self._context.environment.wall()) if task.cache else {}
         if self.parking:
             self.parking.stored.sealed()
+        if self.checkpoints:
+            self.checkpoints.sealed()
         if Hold.STATE in task.holds:
             task.hold(Hold.STATE, False)
         return cuts, {Partition(topic, task.number): records for topic, records in changelogs.items()}
 
     async def save(self, ends: dict[str, int]) -> None:
         """The broker has the sealed commit, whose changelogs end here."""
+        if self.checkpoints:
+            self.checkpoints.committed()
         if self.state:
             await self.state.save({topic: checkpoint(self._context, topic, end) for topic, end in ends.items()})
         if self.parking and ends:
@@ -195,10 +205,22 @@ class TaskDriver:
         self._alarm = self._loop.call_later(min(max(delay, 0), _LONGEST_ALARM), self._ring)
 
     def give_up(self, job: Job, operator: Operator, error: BaseException, attempts: int) -> Operator | None:
-        return self._failures.give_up(job, operator, error, attempts)
+        outcome = self._failures.give_up(job, operator, error, attempts)
+        if self.checkpoints and outcome is None and job.outputs:  # Its one output is its dead letter.
+            self.checkpoints.keep_for_replay(job)
+        return outcome
 
     def check_key(self, queue: InputQueue, key: bytes) -> bool:
         return self._copartition is not None and self._copartition.check(queue, key)
+
+    def _open_checkpoints(self, state: LocalState, commits: Committing) -> TaskCheckpoints:
+        store = state.cache.stores[CHECKPOINTS.encode()]
+        resume = self._capacity.runners.scheduler.resume
+        checkpoints = TaskCheckpoints(self.task, state, store, commits, resume, self._context.environment.wall)
+        self.task.checkpoints = checkpoints
+        self.background.start(checkpoints.keep_reading())
+        self.background.start(CheckpointExpiry(self._context, self.task, state, checkpoints).run())
+        return checkpoints
 
     async def _proceed_after(self, work: Callable[[], Awaitable[object]]) -> None:
         await work()

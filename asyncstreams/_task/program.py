@@ -11,6 +11,7 @@ from asyncstreams._core.job import Operator
 from asyncstreams._core.ports import Tracer
 from asyncstreams._core.task import StageSpec
 from asyncstreams._formats import names, rows
+from asyncstreams._operators.checkpointed import Recall
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.fan import Fan
 from asyncstreams._operators.sources import Source
@@ -18,7 +19,7 @@ from asyncstreams._plan import Node, Stage
 from asyncstreams._state.global_store import GlobalStore
 from asyncstreams._state.keyed import StoreInfo
 from asyncstreams._task.context import Capacity, WorkerContext
-from asyncstreams._topics.layout import PARKED, Feed
+from asyncstreams._topics.layout import CHECKPOINTS, PARKED, Feed
 
 _LAST = 1 << 30
 
@@ -62,11 +63,10 @@ class Program:
         }
         for node in stage.nodes:
             self._add_stores(node)
-        for node in stage.nodes:
-            if node.build and not node.input:
-                self.operators[node] = node.build(self._nodes[node])
-        for node, operator in self.operators.items():
-            operator.connect([self._target(node, port) for port in node.ports])
+        self._entries = {node: node.build(self._nodes[node]) for node in stage.nodes if node.build and not node.input}
+        for node, entry in self._entries.items():
+            entry.connect([self._target(node, port) for port in node.ports])
+            self.operators[node] = entry.step if isinstance(entry, Recall) else entry
         if tracer:
             for call in self.calls:
                 tracer.watch(call)
@@ -74,7 +74,8 @@ class Program:
         has_timers |= any(stored.expires for stored in stage.stores.values())
         rekeys_plainly = bool(stage.feeds) and not any(node.waits for node in stage.nodes)
         keeps_order = self._is_plain if rekeys_plainly else None
-        self.spec = StageSpec(context.settings.group, stage.name, stage.timed, has_timers, keeps_order)
+        keyed = bool(stage.stores) or stage.parks
+        self.spec = StageSpec(context.settings.group, stage.name, stage.timed, has_timers, keeps_order, keyed)
 
     def input(self, feed: Feed) -> InputSpec:
         if feed.topic not in self.sources:
@@ -90,6 +91,8 @@ class Program:
         stores = list(self.stores.values())
         if self.stage.parks:
             stores.append(self._store(PARKED, names.parked(self._context.settings.group, task.topic), _LAST))
+        if self.stage.checkpoints:
+            stores.append(self._store(CHECKPOINTS, names.checkpoints(self._context.settings.group, task.topic), _LAST))
         return stores
 
     def _is_plain(self) -> bool:
@@ -105,7 +108,7 @@ class Program:
             self.stores[stored.name] = store
 
     def _store(self, name: str, topic: str, rank: int) -> StoreInfo:
-        store = StoreInfo(name, topic, rank, cold=name == PARKED)
+        store = StoreInfo(name, topic, rank, cold=name in (PARKED, CHECKPOINTS))
         store.limit = self._context.destinations.get(topic).limit - RECORD_OVERHEAD - rows.OVERHEAD
         store.shift = self._context.topics.shifts.get(topic, 0)
         return store
@@ -117,5 +120,5 @@ class Program:
     def _reached(self, port: list[Node]) -> list[Operator]:
         found = []
         for child in port:
-            found += [self.operators[child]] if child.build else self._reached(child.ports[0])
+            found += [self._entries[child]] if child.build else self._reached(child.ports[0])
         return found

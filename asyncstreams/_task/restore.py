@@ -15,6 +15,7 @@ from asyncstreams._state.keyed import StoreInfo
 from asyncstreams._state.local import LocalState
 from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
 from asyncstreams._task.context import WorkerContext
+from asyncstreams._topics.layout import CHECKPOINTS
 
 log = logging.getLogger("asyncstreams")
 
@@ -64,6 +65,9 @@ class Restore:
         """Opens the file, emptied if it cannot be trusted. Returns where to read each changelog from, and its end."""
         context = self._context
         partitions = list(self._stores)
+        for partition in partitions:
+            if self._stores[partition].name == CHECKPOINTS:
+                await context.topics.extend(partition)
         starts, ends = await asyncio.gather(
             context.broker.start_offsets(partitions), context.broker.end_offsets(partitions, committed=False)
         )

@@ -24,7 +24,7 @@ def left_behind(stored: Mapping[str, Entry], wanted: Mapping[str, Entry], now: i
     return {
         topic: replace(old, left=now)
         for topic, old in stored.items()
-        if topic not in wanted and old.shape not in _QUEUES and old.left is UNSET
+        if topic not in wanted and old.shape not in (*_QUEUES, "checkpoints") and old.left is UNSET
     }
 
 

@@ -124,6 +124,15 @@ class InternalTopics:
                 await self._broker.grow_topic(spec.name, spec.partitions)
             _check_config(spec, await self.config(spec.name))
 
+    async def extend(self, partition: Partition) -> None:
+        """Grows a topic of checkpoints to hold this partition, since its source has grown."""
+        topic, wanted = partition.topic, partition.number + 1
+        if self.layout.counts.get(topic, 0) >= wanted or (await self._broker.topics([topic])).get(topic, 0) >= wanted:
+            return
+        if not self._settings.create_topics:
+            raise BrokerError(f"create_topics is off, and {topic} must have as many partitions as its source. Grow it.")
+        await self._broker.grow_topic(topic, wanted)
+
     async def config(self, topic: str) -> dict[str, str]:
         if topic not in self.configs:
             self.configs[topic] = await self._broker.topic_config(topic)
@@ -211,11 +220,13 @@ class InternalTopics:
             for unit in units:
                 for name, topic in layout.shelves(stage, unit[0]).items():
                     inputs = " ".join(each for each in unit if not layout.feeds[each].replays)
-                    shapes[topic] = ("parked", inputs) if name == PARKED else (stage.stores[name].shape, "")
+                    shape = stage.stores[name].shape if name in stage.stores else name.removeprefix(".")
+                    shapes[topic] = (shape, inputs if name == PARKED else "")
         entries, canonical = {}, canonical_topics(self.plan, self._group, stored)
         for topic, (shape, source) in shapes.items():
             old = stored.get(topic)
-            if old and (grace.without_grace(old.shape), old.partitions) != (grace.without_grace(shape), counts[topic]):
+            resized = old is not None and old.partitions != counts[topic] and shape != "checkpoints"
+            if old and (resized or grace.without_grace(old.shape) != grace.without_grace(shape)):
                 raise AsyncStreamsError(
                     f"{topic} holds a {old.shape} in {old.partitions} partitions, and this topology needs a {shape} "
                     f"in {counts[topic]}. Give the step or store a new name, undo the change, or start the app over "

@@ -11,6 +11,7 @@ from asyncstreams._formats import names
 from asyncstreams._plan import Input, Node, Plan, Stage
 
 PARKED = ".parked"  # The name of the shelf of parked records. No store can have it.
+CHECKPOINTS = ".checkpoints"
 
 
 class Feed(NamedTuple):
@@ -100,6 +101,8 @@ class Layout:
         shelves = {name: names.changelog(self.group, name) for name in stage.stores}
         if stage.parks:
             shelves[PARKED] = names.parked(self.group, first_topic)
+        if stage.checkpoints:
+            shelves[CHECKPOINTS] = names.checkpoints(self.group, first_topic)
         return shelves
 
     def check_sources(self) -> None:
@@ -116,7 +119,9 @@ class Layout:
             for unit in units:
                 inputs = {topic: counts[topic] for topic in unit if topic in counts and not self.feeds[topic].replays}
                 _require_equal(inputs, [topic for topic in inputs if self.feeds[topic].input.kind == "repartition"])
-                for changelog in self.shelves(stage, unit[0]).values():
+                shelves = self.shelves(stage, unit[0])
+                shelves.pop(CHECKPOINTS, None)  # They go by offset and not by key, so their topic can grow.
+                for changelog in shelves.values():
                     for topic, count in inputs.items():
                         if (kept := counts.get(changelog, count)) != count:
                             raise BrokerError(

@@ -1,0 +1,44 @@
+"""Checkpoints as rows. The key says whose they are, and the sub which one it is."""
+
+import struct
+import zlib
+from hashlib import blake2b
+from typing import Final
+
+from asyncstreams._formats import Unreadable, check_version
+
+VERSION = 1
+LETTER_SUB: Final = b"letter"  # Of the row that says that the record became a dead letter.
+
+_RECORD_KEY = struct.Struct(">BIq16s")
+_NONE = bytes((VERSION, 0))
+_SOME = bytes((VERSION, 1))
+OVERHEAD = _RECORD_KEY.size + 16 + len(_SOME)
+
+
+def record_key(topic: str, offset: int, record_id: bytes) -> bytes:
+    """The id alone would not do: behind a `key_by`, two branches of one record can share it."""
+    return _RECORD_KEY.pack(VERSION, zlib.crc32(topic.encode()), offset, record_id)
+
+
+def timer_key(row_id: bytes) -> bytes:
+    return _RECORD_KEY.pack(VERSION, 0, -1, row_id)
+
+
+def sub(step: str, name: str, count: int, item: bytes) -> bytes:
+    """`item` tells the item from the others under its key. `count` is how often the name was used before."""
+    text = name.encode(errors="surrogatepass")
+    return blake2b(b"%s %d %d %s%s" % (step.encode(), count, len(text), text, item), digest_size=16).digest()
+
+
+def encode_result(data: bytes | None) -> bytes:
+    return _NONE if data is None else _SOME + data
+
+
+def decode_result(value: bytes) -> bytes | None:
+    if value.startswith(_SOME):
+        return value[2:]
+    check_version(value[0] if value else None, VERSION, "A checkpoint")
+    if value != _NONE:
+        raise Unreadable("A checkpoint is damaged.")
+    return None
