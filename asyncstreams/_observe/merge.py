@@ -25,6 +25,8 @@ _STEP_SUMS = (
     "given_up",
     "late",
     "missed",
+    "checkpoints_stored",
+    "checkpoints_reused",
     "rate",
     "failure_rate",
     "running",

@@ -12,7 +12,7 @@ from asyncstreams._plan import Node, Stage
 from asyncstreams._worker.worker import Worker
 
 _WINDOW = 5
-_COUNTERS = ("done", "failed", "retried", "given_up", "late", "missed")
+_COUNTERS = ("done", "failed", "retried", "given_up", "late", "missed", "checkpoints_stored", "checkpoints_reused")
 
 
 class Counts(NamedTuple):
@@ -24,6 +24,8 @@ class Counts(NamedTuple):
     given_up: int = 0
     late: int = 0
     missed: int = 0
+    checkpoints_stored: int = 0
+    checkpoints_reused: int = 0
     calls: int = 0
     seconds: float = 0
     at_most: tuple[int, ...] = (0,) * len(LATENCY_BOUNDS)

@@ -34,6 +34,8 @@ _OF_STEP = (
     ("step_given_up_total", "given_up", "Records that were dead-lettered or skipped."),
     ("step_late_total", "late", "Records that came too late for their window or join."),
     ("step_missed_total", "missed", "Records for which a join found no match."),
+    ("step_checkpoints_stored_total", "checkpoints_stored", "Results that were stored as checkpoints."),
+    ("step_checkpoints_reused_total", "checkpoints_reused", "Calls that a stored result made needless."),
     ("step_running_records", "running", "Records in a call of the step."),
     ("step_waiting_records", "waiting", "Records that are first of their key and wait at the step."),
     ("step_behind_records", "behind", "Records that wait for an earlier one of their key, which is at the step."),

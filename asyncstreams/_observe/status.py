@@ -104,6 +104,8 @@ class StepStatus:
     given_up: int = 0
     late: int = 0
     missed: int = 0  # Records for which a join found no match.
+    checkpoints_stored: int = 0
+    checkpoints_reused: int = 0  # Calls that a stored result made needless.
     rate: float = 0
     failure_rate: float = 0
     running: int = 0

@@ -44,6 +44,8 @@ def steps(worker: Worker, snapshot: JobSnapshot, now: Reading, then: Reading) ->
                 given_up=counts.given_up,
                 late=counts.late,
                 missed=counts.missed,
+                checkpoints_stored=counts.checkpoints_stored,
+                checkpoints_reused=counts.checkpoints_reused,
                 rate=(counts.done - before.done) / span if span else 0,
                 failure_rate=(counts.failed - before.failed) / span if span else 0,
                 running=running,

@@ -9,7 +9,7 @@ import msgspec
 
 from asyncstreams import DeadLetter, Record
 from asyncstreams._core.inputs import Copy
-from asyncstreams._formats import letters, manifest, membership, names, progress, rows, stamps
+from asyncstreams._formats import checkpoints, letters, manifest, membership, names, progress, rows, stamps
 from asyncstreams._formats.attempts import Attempts, Waiting
 from asyncstreams._formats.progress import Progress, Spill
 
@@ -115,6 +115,10 @@ SAMPLES = {
     "parked record": Sample(
         rows.ParkedRecord("hooks", 42, NOON, None, [("trace", b"1")], NOON + 1, NOON + 2), rows.pack, rows.unpack_parked
     ),
+    "checkpoint": Sample(b'{"a":1}', checkpoints.encode_result, checkpoints.decode_result),
+    "checkpoint of None": Sample(None, checkpoints.encode_result, checkpoints.decode_result),
+    "row of a checkpoint": Sample((b"\1\0", rows.CHECKPOINT, NOON), rows.encode_row, rows.decode_row),
+    "row of a dead letter with checkpoints": Sample((b"", rows.LETTER, NOON), rows.encode_row, rows.decode_row),
     "stamp": Sample(
         (stamps.LEADS | stamps.REPLAYED, NOON, 2**64 - 2, ID),
         lambda value: stamps.encode_stamp(*value),
@@ -160,6 +164,11 @@ def derived_names():
         "changelog": names.changelog("shop", "n"),
         "repartition": names.repartition("shop", "by-city"),
         "parked": names.parked("shop", "hooks"),
+        "checkpoints": names.checkpoints("shop", "orders"),
+        "key of a record's checkpoints": checkpoints.record_key("orders", 42, ID).hex(),
+        "key of a timer's checkpoints": checkpoints.timer_key(ID).hex(),
+        "sub of a checkpoint": checkpoints.sub("resolve", "plan", 1, b"/split:2").hex(),
+        "sub of a dead letter with checkpoints": shown(checkpoints.LETTER_SUB),
         "replay": names.replay("shop", "orders"),
         "replayed": names.replayed("shop"),
         "manifest": names.manifest("shop"),

@@ -51,6 +51,7 @@ def test_keys_are_placed_as_java_places_them():
         ("changelog key with a sub", b"\1", b"\2"),
         ("row", b"\1", b"\2"),
         ("row due in event time", b"\1", b"\2"),
+        ("checkpoint", b"\1", b"\2"),
         ("stamp", b"\1", b"\2"),
         ("watermark", b"\1", b"\2"),
         ("dead letter", b'letter", "1"', b'letter", "2"'),
