@@ -107,6 +107,11 @@ class Call(Operator):
         if self.gate is not None:
             self.gate.withdraw(job)
 
+    def abandon(self, job: Job) -> None:
+        """A call whose result nobody wants has ended."""
+        for part in self.parts(job):
+            part.task.finish(part)
+
     def recover(self, job: Job, error: BaseException) -> Operator | None:
         return self.recover_since(job, error, self.now())
 

@@ -141,8 +141,7 @@ class Caller:
         if step.gate is not None:
             error = _leave_gate(step.gate, attempt, job, error)
         if attempt.abandoned:
-            for part in step.parts(job):
-                part.task.finish(part)
+            step.abandon(job)
             job.dropped = True
             return SUSPENDED
         if error is not None:

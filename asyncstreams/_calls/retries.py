@@ -11,6 +11,8 @@ from asyncstreams._calls.policies import Retry
 from asyncstreams._codecs import Pending
 from asyncstreams._core.job import Job, Wait
 
+LONG_WAIT = 30.0  # Seconds. The usual `max_delay` is no longer, so the usual back-off repeats no earlier step.
+
 
 class Cancelled(Exception):
     """A handler ended with a `CancelledError` that the runtime did not cause."""
@@ -33,7 +35,7 @@ class EarlierError(Exception):
 
 
 class RetryTimers:
-    """The jobs that wait for their next attempt."""
+    """The jobs that wait for their next attempt. To end a job's wait is to end those of its parts."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, resume: Callable[[Job], None]) -> None:
         self._loop = loop
@@ -46,6 +48,8 @@ class RetryTimers:
 
     def cancel(self, job: Job) -> float:
         """Lets go of a job that may be waiting here, and says how long it still had to."""
+        for part in _stand_ins(job):
+            self.cancel(part)
         if job not in self._timers:
             return 0
         due, timer = self._timers.pop(job)
@@ -55,7 +59,7 @@ class RetryTimers:
     def ring_now(self, job: Job) -> bool:
         """Ends a job's wait. False if it is not waiting here."""
         if job not in self._timers:
-            return False
+            return sum(map(self.ring_now, _stand_ins(job))) > 0
         self.cancel(job)
         self._resume(job)
         return True
@@ -63,6 +67,10 @@ class RetryTimers:
     def _ring(self, job: Job) -> None:
         del self._timers[job]
         self._resume(job)
+
+
+def _stand_ins(job: Job) -> list[Job]:
+    return [] if job.operator is None else job.operator.stand_ins(job)
 
 
 def outcome_of(error: BaseException | None) -> Outcome:

@@ -43,7 +43,7 @@ class Runners:
     def interrupt_dead(self) -> None:
         """Cancels the calls whose results nobody wants any more."""
         for task, caller in self.callers.items():
-            if caller.attempt and all(job.dead for job in _jobs_of(caller.attempt)):
+            if caller.attempt and caller.attempt.own_job and caller.attempt.own_job.dead:
                 _interrupt(task, caller.attempt, abandon=True)
 
     async def until_at_rest(self) -> None:

@@ -32,6 +32,7 @@ class Wait(Enum):
     RETRY = "its next attempt"
     BATCH = "the batch that it is in"
     CHECKPOINT = "Kafka to store its checkpoint, or the disk to give it back"
+    PARTS = "the calls for its parts"
     CODEC = "a schema, a topic or a row of a global table"
     ROOM = "room in the buffer for the items that it will make"
     TASK = "its task to run again"
@@ -92,6 +93,7 @@ class Operator:
         self.next: Operator | None = None
         self.needs_slot = False  # Whether `advance` stops before it, for a runner to make its call.
         self.expands = False  # Whether it may make any number of items out of one.
+        self.takes_batches = False  # Whether each of its jobs stands for any number of records.
         self.done = 0
         self.failed = 0
         self.retried = 0
@@ -124,6 +126,10 @@ class Operator:
     def carrier(self, job: Job) -> Job:
         """The job that makes the call on behalf of `job`."""
         return job
+
+    def stand_ins(self, job: Job) -> list[Job]:
+        """The jobs that work for `job` alone while it waits here."""
+        return []
 
 
 # Returned in place of an operator. Whatever suspended the job has set its `waits_for`, and will resume it.

@@ -36,7 +36,7 @@ def checkpointed(
 
     def build_around(context: OperatorContext) -> Operator:
         codec = results.result_codec(result, context.settings.group, name)
-        if kind in ("map", "map_batch"):
+        if kind in ("map", "map_batch", "gather"):
             return Recall(build(context), codec)
         return split_step(context, build, results.list_of(codec) if kind == "flat_map" else codec)
 

@@ -17,7 +17,7 @@ from asyncstreams._api.windows import Hopping, Session, Sliding
 from asyncstreams._calls.policies import StepOptions
 from asyncstreams._codecs import admits_none
 from asyncstreams._config.settings import one_of, positive, topic_name
-from asyncstreams._graph import accumulators, hints, joins
+from asyncstreams._graph import accumulators, hints, joins, parts
 from asyncstreams._graph.builder import Place, Rekeying, check_pool, first_known, refuse_generator, require_plain
 from asyncstreams._operators import steps
 from asyncstreams._operators.batches import MapBatch
@@ -106,6 +106,23 @@ class Stream(Generic[K, V]):
         if (breaker := place.node.policy.breaker) and breaker._key:
             raise UsageError(f"A batch mixes tenants, so the breaker of step {place.node.name} cannot have a key.")
         return Stream(place)
+
+    @overload
+    def gather(
+        self, split: Callable[[V], Iterable[A]], fn: Callable[[A], Awaitable[R]], **options: Unpack[StepOptions]
+    ) -> Stream[K, tuple[V, list[R]]]: ...
+    @overload
+    def gather(
+        self, split: Callable[[V], Iterable[A]], fn: Callable[[A], R], **options: Unpack[StepOptions]
+    ) -> Stream[K, tuple[V, list[R]]]: ...
+    def gather(
+        self, split: Callable[[V], Iterable[A]], fn: Callable[[A], Any], **options: Unpack[StepOptions]
+    ) -> Stream[K, Any]:
+        """Calls `fn` for all the parts that `split(value)` gives at once, and pairs the value with their results.
+
+        The options apply to each part's call. A part that is given up gives up the record.
+        """
+        return Stream(parts.gather(self._place, split, fn, options))
 
     def records(self) -> Stream[K, Record[K, V]]:
         """The same stream with each value wrapped in its `Record`."""

@@ -58,7 +58,7 @@ def _current_position() -> dict[str, Any]:
     if scope is None or (job := scope.job) is None or (operator := job.operator) is None:
         return {}
     fields: dict[str, Any] = {"step": operator.name}
-    if operator.parts(job) == [job]:  # A batch has no one position.
+    if not operator.takes_batches:  # A batch has no one position.
         fields |= {"topic": job.partition.topic, "partition": job.partition.number}
         if job.record:
             fields["offset"] = job.record.offset

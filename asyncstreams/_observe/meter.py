@@ -8,6 +8,7 @@ from asyncstreams._calls.call import LATENCY_BOUNDS, Call
 from asyncstreams._core.job import Operator
 from asyncstreams._core.task import Task
 from asyncstreams._operators.joins import JoinSide
+from asyncstreams._operators.parts import Gather
 from asyncstreams._plan import Node, Stage
 from asyncstreams._worker.worker import Worker
 
@@ -96,10 +97,11 @@ class Meter:
 
 
 def operators_of(worker: Worker, node: Node) -> list[Operator]:
-    """A source has one for each of its topics, and a step with timers has a second for those."""
+    """A source has one for each of its topics, and a step with timers or parts has a second for those."""
     for program in worker.programs.values():
         if operator := program.operators.get(node):
-            return [operator, *filter(None, [getattr(operator, "on_timer", None)])]
+            second = operator.part_call if isinstance(operator, Gather) else getattr(operator, "on_timer", None)
+            return [operator, second] if second else [operator]
         if node.input and node in program.stage.nodes:
             return [source for source in program.sources.values() if source.name == node.name]
     return []
@@ -108,6 +110,8 @@ def operators_of(worker: Worker, node: Node) -> list[Operator]:
 def _counts(operators: list[Operator]) -> Counts:
     latencies = [operator.latencies for operator in operators if isinstance(operator, Call)]
     counters: dict[str, Any] = {name: sum(getattr(each, name, 0) for each in operators) for name in _COUNTERS}
+    if operators and isinstance(operators[0], Gather):
+        counters["done"] = operators[0].done  # Records, as for the steps around it.
     return Counts(
         **counters,
         calls=sum(each.count for each in latencies),

@@ -28,6 +28,7 @@ _ACTIVITIES: dict[Wait, Activity] = {
     Wait.BREAKER: "breaker",
     Wait.RETRY: "retry",
     Wait.BATCH: "batch",
+    Wait.PARTS: "slot",  # None of them has started.
     Wait.ROOM: "key",
 }
 
@@ -101,7 +102,7 @@ class JobSnapshot:
         while following is not None:
             behind += 1
             following = following.behind
-        retries = job.retries_here
+        retries = job.retries_here or _carrier(job).retries_here
         error = retries.error if retries else None
         return Unfinished(
             key=key_text(job.key),
@@ -117,8 +118,7 @@ class JobSnapshot:
 
     def _attempt(self, job: Job) -> int:
         """`Job.attempt` is the number of the next one as soon as a call has failed. A batch counts for its records."""
-        carrier = job.operator.carrier(job) if job.operator else job
-        if (retries := carrier.retries_here or job.retries_here) is None:
+        if (retries := _carrier(job).retries_here or job.retries_here) is None:
             return 1
         is_under_way = job in self.called_at or isinstance(retries.error, RetryAfter)
         return max(1, retries.failures + is_under_way)
@@ -141,17 +141,21 @@ class JobSnapshot:
                 self.longest = Lane(length, head)
 
     def _note(self, job: Job) -> None:
-        carrier = job.operator.carrier(job) if job.operator else job
+        carrier = _carrier(job)
         self.activities[job] = activity = _activity(carrier)
         self.by_step[_step_name(job.operator), activity] += 1
         if activity == "running":
             self.called_at[job] = carrier.called_at
-        if job.retries and (retries := job.retries_here):
+        if (job.retries or carrier.retries) and (retries := job.retries_here or carrier.retries_here):
             if isinstance(retries.error, RetryAfter):
                 if activity == "retry":
                     self.told_to_wait[job] = retries.began
             elif retries.failed_at >= (closed_at := _breaker_closed_at(retries)):
                 self.retrying[job] = max(retries.began, closed_at)
+
+
+def _carrier(job: Job) -> Job:
+    return job.operator.carrier(job) if job.operator else job
 
 
 def _breaker_closed_at(retries: RetryState) -> float:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from inspect import isawaitable
 from typing import Any
 
@@ -137,7 +137,7 @@ class Tracing:
             if declared_async:
                 result = function(*arguments)
             else:
-                with self._within(self._context(job)) if step.parts(job) == [job] else self._calling(step, job):
+                with self._calling(step, job) if step.takes_batches else self._within_record(step, job):
                     result = function(*arguments)
             return _Awaited(result, lambda: self._calling(step, job)) if isawaitable(result) else result
 
@@ -147,8 +147,9 @@ class Tracing:
     def _calling(self, step: Call, job: Job) -> Iterator[None]:
         """The span of one attempt. A batch has no one parent, so it links to its records."""
         attributes = {"asyncstreams.attempt": job.attempt}
-        if (parts := step.parts(job)) == [job]:
-            parent, links = self._context(job), []
+        parts = step.parts(job)
+        if not step.takes_batches:
+            parent, links = self._context(parts[0]), []
         else:
             parent, links = Context(), _links([self._context(part) for part in parts])
             attributes["messaging.batch.message_count"] = len(parts)
@@ -162,6 +163,9 @@ class Tracing:
             raise
         finally:
             span.end()
+
+    def _within_record(self, step: Call, job: Job) -> AbstractContextManager[None]:
+        return self._within(self._context(step.parts(job)[0]))
 
     @contextmanager
     def _within(self, current: Context) -> Iterator[None]:

@@ -237,6 +237,7 @@ class _BatchCall(Step):
     def __init__(self, context: OperatorContext, step: MapBatch) -> None:
         super().__init__(context, step.function, step)
         self.needs_slot = True
+        self.takes_batches = True
         self.latencies = step.latencies
         self._step = step
         self._parks = context.stage.parks

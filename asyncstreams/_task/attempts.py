@@ -94,8 +94,10 @@ def _ahead(job: Job, present: RetryState) -> list[tuple[bytes, RetryState]]:
         return []
     index = present.operator.index
     siblings = {item.path for _, _, operator, item in job.todo or () if operator.index == index}
+    wholes = () if present.item.path == job.item.path else (job.item.path, *siblings)  # A part's path extends one.
     return [
         (path, each)
         for path, each in others
-        if each.operator.index > index or (each.operator.index == index and path in siblings)
+        if each.operator.index > index
+        or (each.operator.index == index and (path in siblings or path.startswith(wholes)))
     ]

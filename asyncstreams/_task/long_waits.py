@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import anyio
 
 from asyncstreams._calls.call import Call
+from asyncstreams._calls.retries import LONG_WAIT
 from asyncstreams._core.job import Job, RetryState, Wait
 from asyncstreams._core.task import Task
 from asyncstreams._task.attempts import StoredAttempts
@@ -19,7 +20,6 @@ from asyncstreams._task.lane_moves import LaneMoves, lane_from
 from asyncstreams._task.parked_queues import ParkedQueues
 from asyncstreams._task.unparking import Unparking
 
-LONG = 30.0  # Seconds. The usual `max_delay` is no longer, so the usual back-off repeats no earlier step.
 _KEPT_SHARE = 40  # One in so many of the buffer's records.
 
 
@@ -78,7 +78,7 @@ class LongWaits:
                     self._park(job)
 
     def _wait(self, job: Job, delay: float) -> None:
-        if delay > LONG and job.state is not None:
+        if delay > LONG_WAIT and job.state is not None:
             self._to_park[job] = None
             self._signal.set()
 
@@ -105,7 +105,8 @@ class LongWaits:
         if job.operator is None or buffer.used.expansion > share.size // 4:
             return False
         index = job.operator.index
-        return any(call.awaits and (call.index < index or (call.index == index and job.forks)) for call in self._calls)
+        has_many = job.forks or job.batched
+        return any(call.awaits and (call.index < index or (call.index == index and has_many)) for call in self._calls)
 
     def _keep_as_loaded(self, job: Job) -> None:
         since = job.since
