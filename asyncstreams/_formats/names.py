@@ -36,6 +36,11 @@ def source_ids(group: str) -> str:
     return f"{group}.source-ids.manifest"
 
 
+def controls(group: str) -> str:
+    """It ends as a manifest does, for the same reason."""
+    return f"{group}.controls.manifest"
+
+
 def progress(group: str) -> str:
     return f"{group}.progress"
 

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from asyncstreams._api.control import Control
+
 # From the most pressing to the least.
 Kind: TypeAlias = Literal[
     "blocked_loop",
     "broker",
+    "paused",
     "breaker",
     "failing_step",
     "giving_up",
@@ -29,7 +32,7 @@ Kind: TypeAlias = Literal[
 
 # What an unfinished record is doing, or waiting for.
 Activity: TypeAlias = Literal[
-    "running", "retry", "key", "slot", "step_limit", "rate_limit", "breaker", "batch", "other"
+    "running", "retry", "key", "slot", "step_limit", "rate_limit", "breaker", "batch", "paused", "other"
 ]
 
 
@@ -41,6 +44,7 @@ class Verdict:
     summary: str
     remedy: str = ""
     step: str | None = None
+    commands: tuple[str, ...] = ()  # Those that `remedy` ends with, each ready to paste into a shell.
 
     def __str__(self) -> str:
         return f"{self.summary} {self.remedy}".rstrip()
@@ -141,4 +145,5 @@ class Status:
     steps: tuple[StepStatus, ...]
     partitions: tuple[PartitionStatus, ...]
     standbys: tuple[StandbyStatus, ...] = ()
+    controls: tuple[Control, ...] = ()  # Those in force, oldest first.
     history: tuple[tuple[int, float, int, int], ...]  # (epoch seconds, rate, backlog, lag), for five minutes.
