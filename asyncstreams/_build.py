@@ -22,7 +22,7 @@ COMPILED = {
     "_calls": ("call", "caller", "gates", "limits", "timing"),
     "_operators": (
         *("batches", "destination", "fan", "joins", "live", "merge", "process", "repartition", "sinks", "sources"),
-        *("checkpointed", "gathering", "parts", "stateful", "steps", "tables", "windows"),
+        *("checkpointed", "conclusion", "gathering", "parts", "stateful", "steps", "tables", "windows"),
     ),
     "_state": ("cache", "keyed", "timer_index", "values"),
     "_codecs": ("copies",),

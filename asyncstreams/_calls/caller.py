@@ -140,7 +140,7 @@ class Caller:
             error = timeout.with_traceback(None if error is None else error.__traceback__)
         if step.gate is not None:
             error = _leave_gate(step.gate, attempt, job, error)
-        if attempt.abandoned:
+        if attempt.abandoned or job.dropped:
             step.abandon(job)
             job.dropped = True
             return SUSPENDED

@@ -18,6 +18,7 @@ from asyncstreams._formats.progress import Progress
 from asyncstreams._state import grace
 from asyncstreams._state.local import LocalState
 from asyncstreams._task.background import Background
+from asyncstreams._task.cancelling import Cancelling, Conclude
 from asyncstreams._task.checkpoint_expiry import CheckpointExpiry
 from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.copartition import CopartitionCheck
@@ -83,6 +84,7 @@ class TaskDriver:
             now=self._loop.time,
         )
         task.remade = dict(context.source_ids.remade)
+        self._cancelling = Cancelling(capacity, task)
         stage = program.stage
         self.parking = None
         if state and stage.parks:
@@ -143,6 +145,13 @@ class TaskDriver:
             self._capacity.runners.retry_timers.cancel(job)  # Its retry may be hours away, and holds the task's state.
             if job.call is not None and hasattr(job.call, "close"):
                 job.call.close()
+
+    def cancel(self, job: Job, conclude: Conclude) -> bool:
+        """Ends a record with no effects but those of `conclude`, which gets a job of it once its call has ended.
+
+        False for a timer, and for a record that has finished or has been cancelled already.
+        """
+        return self._cancelling.cancel(job, conclude)
 
     def jobs(self) -> list[Job]:
         return self.task.jobs() + (list(self.parking.loaded.values()) if self.parking else [])
