@@ -32,6 +32,8 @@ class Cancelling:
         job.roll_back(0)
         self._replace(job, _stand_in(job, Conclusion(job, conclude)))
         self._capacity.runners.retry_timers.cancel(job)
+        for part in job.operator.stand_ins(job) if job.operator else ():
+            part.dropped = True  # Its call may end before it is interrupted, and must store no checkpoint.
         if job.call is not None and hasattr(job.call, "close"):
             job.call.close()
         if not self._dropped:
