@@ -35,6 +35,7 @@ class Input:
     timestamp: Callable[[Any], Any] | None = None
     idle: float | None = None
     park: bool = False
+    supersede: str | None = None
 
 
 @dataclass(eq=False)

@@ -48,6 +48,7 @@ class Topology:
         timestamp: Callable[[V], datetime | float] | None = None,
         idle: Duration | None = None,
         overflow: Literal["wait", "park"] = "wait",
+        supersede: Literal["waiting", "running"] | None = None,
     ) -> Stream[K, V]:
         """The records of `topics`. A compiled pattern stands for every topic whose whole name it matches."""
         if not topics:
@@ -57,6 +58,7 @@ class Topology:
         entry.order = one_of("key", "partition", "none")(order, "order")
         entry.idle = None if idle is None else seconds(idle, "idle")
         entry.park = one_of("wait", "park")(overflow, "overflow") == "park"
+        entry.supersede = None if supersede is None else one_of("waiting", "running")(supersede, "supersede")
         entry.timestamp = timestamp
         return Stream(self._read(entry))
 

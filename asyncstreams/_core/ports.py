@@ -28,6 +28,9 @@ class TaskIO(Protocol):
     def give_up(self, job: Job, operator: Operator, error: BaseException, attempts: int) -> Operator | None:
         """Returns None if the job has now finished with no effects but its dead letter, and else `SUSPENDED`."""
 
+    def postponed(self, job: Job) -> None:
+        """An attempt has failed, and the job waits for the next."""
+
     def check_key(self, queue: InputQueue, key: bytes) -> bool:
         """Sees whether the key is in the right partition for a join. Says whether it wants to see more."""
 

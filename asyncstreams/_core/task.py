@@ -165,6 +165,7 @@ class Task(Owner):
         overflow = self.intake.overflow
         if overflow is not None and job.record is not None and not job.dead:
             overflow.postponed(job, retries, delay)
+        self._io.postponed(job)
 
     def finish(self, job: Job) -> None:
         if job.dropped:

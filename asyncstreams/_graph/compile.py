@@ -138,6 +138,8 @@ def _check(stage: Stage, settings: Settings) -> None:
         raise UsageError(f"{keeper} keeps state by key, so every source before it needs order='key'.")
     if stage.parks and orders != {"key"}:
         raise UsageError("overflow='park' keeps a queue for each key, so it needs order='key'.")
+    if any(entry.supersede for entry in entries):
+        _check_superseding(stage)
     for node in stage.nodes:
         if node.policy.on_error == "dead_letter" and not settings.dead_letter:
             raise UsageError(
@@ -145,6 +147,17 @@ def _check(stage: Stage, settings: Settings) -> None:
             )
     if settings.dead_letter in stage.topics:
         raise UsageError(f"{settings.dead_letter} is both a source and the dead_letter topic, so failures would loop.")
+
+
+def _check_superseding(stage: Stage) -> None:
+    if any(entry.supersede and entry.order != "key" for _, entry in stage.entries):
+        raise UsageError("supersede= keeps the newest record of each key, so it needs order='key'.")
+    for node in stage.nodes:
+        if node.kind in ("join", "global_join") or (node.stores and node.kind not in ("process", "table")):
+            raise UsageError(
+                f"Step {node.name} is a window, an aggregate or a join, and supersede= would make its results depend "
+                "on timing. Drop supersede=, or write the results to a topic and supersede where that is read."
+            )
 
 
 def _spread_time(stages: list[Stage]) -> None:

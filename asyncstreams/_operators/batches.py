@@ -333,6 +333,8 @@ class _BatchCall(Step):
             if not again:
                 ticket.spent = retries.failures + attempt
                 step.call_apart([ticket])
+            elif not self._parks:
+                ticket.job.task.postponed(ticket.job, retries, 0.0)
 
 
 def _checked(result: Any, count: int) -> list[Any]:

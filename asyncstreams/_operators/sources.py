@@ -23,6 +23,8 @@ class Source(Operator):
         as_json = context.environment.as_json and entry.kind != "repartition"
         self.key_codec = codec_for(entry.key, topic, is_key=True)
         self.codec = codec_for(entry.value, topic, as_json=as_json)
+        self.superseded = 0
+        self.cancels = entry.supersede == "running"  # Whether a newer record of its key ends a running call.
         self._decode = self.codec.quick_decode
         self._warnings = context.warnings
         self._environment = context.environment

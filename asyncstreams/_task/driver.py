@@ -28,6 +28,7 @@ from asyncstreams._task.parking import Parking
 from asyncstreams._task.program import Program
 from asyncstreams._task.recovery import Start
 from asyncstreams._task.restore import checkpoint
+from asyncstreams._task.superseding import Superseding
 from asyncstreams._task.watermarks import Announcer, Upstream
 from asyncstreams._topics.layout import CHECKPOINTS
 
@@ -85,10 +86,12 @@ class TaskDriver:
         )
         task.remade = dict(context.source_ids.remade)
         self._cancelling = Cancelling(capacity, task)
+        sources = {feed.topic: program.sources[feed.topic] for _, feed, _, _ in takeover.starts if feed.input.supersede}
+        self._superseding = Superseding(task, sources, self._cancelling, self.jobs) if sources else None
         stage = program.stage
         self.parking = None
         if state and stage.parks:
-            self.parking = Parking(context, capacity, task, state, program.calls, background)
+            self.parking = Parking(context, capacity, task, state, program.calls, self._superseding, background)
         task.intake.overflow = self.parking
         self.checkpoints = self._open_checkpoints(state, commits) if state and stage.checkpoints else None
         joins = any(node.kind == "join" for node in stage.nodes)
@@ -108,7 +111,7 @@ class TaskDriver:
 
     def receive(self, fetched: Fetched) -> None:
         queue = self._queues[fetched.partition]
-        queue.receive(fetched)
+        queue.receive(self._superseding.sift(queue, fetched) if self._superseding else fetched)
         if fetched.records:
             self.drift.heard_from(queue)
         self.task.wake()
@@ -218,6 +221,10 @@ class TaskDriver:
         if self.checkpoints and outcome is None and job.outputs:  # Its one output is its dead letter.
             self.checkpoints.keep_for_replay(job)
         return outcome
+
+    def postponed(self, job: Job) -> None:
+        if self._superseding:
+            self._superseding.postponed(job)
 
     def check_key(self, queue: InputQueue, key: bytes) -> bool:
         return self._copartition is not None and self._copartition.check(queue, key)

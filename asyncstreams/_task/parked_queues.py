@@ -16,6 +16,8 @@ from asyncstreams._formats.attempts import Waiting
 from asyncstreams._formats.rows import PARKED_KEY, PARKED_RECORD, ParkedQueue, ParkedRecord, Row, ordered
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.local import LocalState
+from asyncstreams._task.cancelling import conclude_in_turn
+from asyncstreams._task.superseding import Superseding
 from asyncstreams._topics.layout import PARKED
 
 _FEW = 1000  # With no more parked records than this, the keys that rest may stay in the cache.
@@ -32,8 +34,9 @@ class Resting(NamedTuple):
 
 
 class ParkedQueues:
-    def __init__(self, task: Task, state: LocalState) -> None:
+    def __init__(self, task: Task, state: LocalState, superseding: Superseding | None) -> None:
         self.count = state.parked
+        self._superseding = superseding
         self._task = task
         self._state = state
         self._cache = state.cache
@@ -95,7 +98,22 @@ class ParkedQueues:
         self._put_record(job, queue, queue.tail, queue.time)
         queue.tail += 1
         queue.time = job.time
-        self._put_queue(state, queue, self.rests_until(state.key))
+        rests_until = self.rests_until(state.key)
+        if self._superseding and self._superseding.covers(job):
+            self._superseding.parked(job)
+            rests_until = 0  # The record that it rests for may have been superseded. If not, it rests again.
+        self._put_queue(state, queue, rests_until)
+
+    def supersede(self, job: Job, place: int | None) -> bool:
+        """Makes a new job finish without running, if its key's queue has a newer record. `place` is its own there."""
+        if not (self._superseding and self._superseding.covers(job)):
+            return False
+        queue = self.queue_of(_state_of(job).key)
+        newest = queue.newest.get(job.partition.topic) if queue and queue.newest else None
+        if newest is None or newest == place:
+            return False
+        conclude_in_turn(job, self._superseding.conclude)
+        return True
 
     def prepend(self, head: Job, jobs: list[Job], waiting: Waiting | None) -> None:
         """Stores the records among `jobs`, which are of `head`'s lane. They came before whatever is in its queue."""
@@ -116,6 +134,8 @@ class ParkedQueues:
         queue.head += 1
         queue.size -= stored_size(job)
         queue.waiting = None
+        if queue.newest:
+            queue.newest = {topic: place for topic, place in queue.newest.items() if place >= queue.head} or None
         self.count -= 1
         self._put_queue(state, queue, 0)
 
@@ -154,6 +174,9 @@ class ParkedQueues:
         )
         self._cache.write_cold(job.key, self._store.slot(ordered(at)), (rows.pack(parked), PARKED_RECORD, floor))
         self._open_floor = min(self._open_floor, floor)
+        if self._superseding and self._superseding.covers(job):
+            queue.newest = queue.newest or {}
+            queue.newest[topic] = max(at, queue.newest.get(topic, at))
         queue.size += stored_size(job)
         self.count += 1
 

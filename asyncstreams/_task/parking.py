@@ -21,6 +21,7 @@ from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.lane_moves import LaneMoves, must_stay
 from asyncstreams._task.long_waits import LongWaits
 from asyncstreams._task.parked_queues import ParkedQueues
+from asyncstreams._task.superseding import Superseding
 from asyncstreams._task.unparking import Unparking
 
 
@@ -32,9 +33,10 @@ class Parking:
         task: Task,
         state: LocalState,
         calls: Sequence[Call],
+        superseding: Superseding | None,
         background: Background,
     ) -> None:
-        self.stored = stored = ParkedQueues(task, state)
+        self.stored = stored = ParkedQueues(task, state, superseding)
         self.attempts = attempts = StoredAttempts(task.queues, calls, context.environment.wall)
         self.moves = moves = LaneMoves(capacity, task, stored, attempts)
         self.loaded = moves.loaded
@@ -72,6 +74,7 @@ class Parking:
         if not (self.stored.count and self.stored.has_queue(job)):
             return False
         if self._is_recovered(job):
+            self.stored.supersede(job, None)
             self.unparking.look()
             return False
         if job.record is not None:  # A tick is dropped. The key is looked at again as its records finish.

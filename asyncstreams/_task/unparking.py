@@ -251,7 +251,8 @@ class Unparking:
         job.time = parked.time
         job.stamp = parked.stamp
         job.leads = False
-        if place == stored.head and stored.waiting:
+        is_superseded = self._stored.supersede(job, place)
+        if place == stored.head and stored.waiting and not is_superseded:
             self._attempts.recall(job, stored.waiting)
         if self.take_in(job):
             self._start(job)
