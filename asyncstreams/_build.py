@@ -17,9 +17,9 @@ PACKAGE = Path(__file__).parent
 COMPILED = {
     "_core": (
         *("buffer", "event_time", "inputs", "intake", "job", "lanes", "offsets", "outbox", "phase", "scheduler"),
-        *("stream_time", "task", "timers"),
+        *("stream_time", "task", "timers", "turns"),
     ),
-    "_calls": ("call", "caller", "gates", "limits", "timing"),
+    "_calls": ("call", "caller", "gates", "limits", "lines", "record_tenant", "step_lines", "tenants", "timing"),
     "_operators": (
         *("batches", "destination", "fan", "joins", "live", "merge", "process", "repartition", "sinks", "sources"),
         *("checkpointed", "conclusion", "gathering", "parts", "stateful", "steps", "tables", "windows"),

@@ -2,7 +2,15 @@
 
 from asyncstreams._api.control import Control
 from asyncstreams._observe.logs import JsonFormatter, PositionFilter
-from asyncstreams._observe.status import PartitionStatus, StandbyStatus, Status, StepStatus, Unfinished, Verdict
+from asyncstreams._observe.status import (
+    PartitionStatus,
+    StandbyStatus,
+    Status,
+    StepStatus,
+    TenantStatus,
+    Unfinished,
+    Verdict,
+)
 
 __all__ = [
     "Control",
@@ -12,6 +20,7 @@ __all__ = [
     "StandbyStatus",
     "Status",
     "StepStatus",
+    "TenantStatus",
     "Unfinished",
     "Verdict",
 ]

@@ -11,8 +11,9 @@ from asyncstreams._api.errors import RetryAfter
 from asyncstreams._calls.gates import Gate
 from asyncstreams._calls.policies import Policy
 from asyncstreams._calls.retries import Excused, OutOfTime, RetryTimers, back_off, cause_of, covers, unwrap
+from asyncstreams._calls.step_lines import StepLines
 from asyncstreams._codecs import Pending
-from asyncstreams._core.job import SUSPENDED, Item, Job, Operator, RetryState
+from asyncstreams._core.job import SUSPENDED, Item, Job, Operator, RetryState, Wait
 
 LATENCY_BOUNDS: Final[list[Any]] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 BRIEF_RETRIES: Final = 1.0  # For so many seconds, a record that is retried keeps its place before a key_by.
@@ -53,6 +54,8 @@ class Call(Operator):
         self.policy = policy
         self.timeout = policy.timeout or 0.0
         self.gate = gate
+        self.lines: StepLines | None = None  # Those that come before the gate.
+        self.takes_limits = False  # Whether the function is known to call `Limit.take`.
         self.now = now
         self.awaits = False  # Whether the function is known to return awaitables.
         self.running = 0
@@ -97,7 +100,16 @@ class Call(Operator):
         retries = self.oldest_retries(job)
         if retries is not None and retries.out_of_time:
             raise OutOfTime from retries.error
-        return gate.enter(job, tenant, retries)
+        if self.lines is None:
+            return gate.enter(job, tenant, retries)
+        if not self.lines.reserve(job):
+            gate.withdraw(job)
+        elif gate.enter(job, tenant, retries):
+            self.lines.admit(job)
+            return True
+        elif job.waits_for is Wait.BREAKER:
+            self.lines.withdraw(job)
+        return False
 
     def oldest_retries(self, job: Job) -> RetryState | None:
         """The failed attempts whose `within` ends the job's wait for a breaker."""
@@ -106,6 +118,8 @@ class Call(Operator):
     def withdraw(self, job: Job) -> None:
         if self.gate is not None:
             self.gate.withdraw(job)
+        if self.lines is not None:
+            self.lines.withdraw(job)
 
     def abandon(self, job: Job) -> None:
         """A call whose result nobody wants has ended."""

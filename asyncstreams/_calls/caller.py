@@ -39,6 +39,7 @@ class Caller:
         self.shared = shared
         self.attempt: Attempt | None = None  # The call in progress.
         self.retired = False
+        self.turns = slices.turns
         self._slices = slices
         self._overran = 0.0
         self._context = context
@@ -67,7 +68,9 @@ class Caller:
             raise RuntimeError("no call is in progress")
         self.scheduler.pulling += 1
         job = self.scheduler.in_hand = attempt.own_job
-        call = self._run(job, self._end(attempt, result, error), True)
+        at = self._end(attempt, result, error)
+        keeps_slot = job.tenant is None or not self.scheduler.tenants.count or job.task.draining
+        call = self._run(job, at, keeps_slot)
         if call is not None:
             return call
         self._check_fitness()
@@ -115,6 +118,8 @@ class Caller:
         self.scheduler.running += 1
         step.running += 1
         job.waits_for = Wait.CALL
+        if step.takes_limits and job.is_untouched:
+            attempt.began_in = self.turns.mark()
         job.called_at = step.now()
         if step.timeout:
             attempt.set_deadline(job.called_at + step.timeout)
@@ -140,6 +145,8 @@ class Caller:
             error = timeout.with_traceback(None if error is None else error.__traceback__)
         if step.gate is not None:
             error = _leave_gate(step.gate, attempt, job, error)
+            if step.lines is not None:
+                step.lines.leave(job)
         if attempt.abandoned or job.dropped:
             step.abandon(job)
             job.dropped = True
@@ -151,6 +158,8 @@ class Caller:
         except BaseException as raised:
             return step.recover_since(job, raised, job.called_at)
         step.done += 1
+        if job.tenant is not None:
+            job.tenant.passed(step)
         job.move_on(following)
         return advance(job)
 
@@ -182,6 +191,7 @@ class Attempt:
     deadline: float = math.inf
     interrupted: bool = False
     abandoned: bool = False  # Nobody wants its result.
+    began_in: int = -1  # The loop's turn, for as long as the call could start over and lose nothing.
     borrowers: int = 0  # How many of its coroutines are waiting for a limit.
     _stops: int = 0  # How many of them are in a wait that its timeout does not count.
     _remaining: float = math.inf
@@ -205,6 +215,14 @@ class Attempt:
         self.deadline = deadline
         self._caller.deadlines.watch(deadline)
 
+    def note_take(self, holds_up_others: bool) -> None:
+        """A record may be parked during a `Limit.take` that is the first thing its first call awaits."""
+        if self.own_job is None or self.step is None:
+            return
+        self.step.takes_limits = True
+        self.own_job.stalled = holds_up_others and self.began_in == self._caller.turns.count
+        self.began_in = -1
+
     def lend_slot(self) -> None:
         if self.own_job is None or self.step is None:
             return
@@ -221,6 +239,7 @@ class Attempt:
         self.borrowers -= 1
         if not self.borrowers:
             self.own_job.waits_for = Wait.CALL
+            self.own_job.stalled = False
             self._move_slot(-1)
             self.start_clock()
 

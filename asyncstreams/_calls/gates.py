@@ -2,12 +2,12 @@
 
 A runner asks the gate while it holds a slot, and gets the permit and the token with it or nothing at all. A
 refused job waits here holding nothing. It is invited back when it could pass, and then asks again.
+Tenants take turns to be invited.
 """
 
 import asyncio
 import math
 import sys
-from collections import deque
 from collections.abc import Callable, Hashable
 from enum import Enum
 from itertools import islice
@@ -15,6 +15,7 @@ from itertools import islice
 from asyncstreams._calls.adaptive import AdaptiveLimit
 from asyncstreams._calls.limits import Limiter
 from asyncstreams._core.job import Job, RetryState, Wait
+from asyncstreams._core.turns import Turns
 
 _MAX_TENANTS = 10_000  # Past this many, tenants that nobody waits for are forgotten, oldest first.
 
@@ -152,7 +153,7 @@ class Gate:
         self.limiter = limiter
         self.circuits = circuits
         self.running = 0
-        self.waiting: deque[Job] = deque()
+        self.waiting: Turns[Job] = Turns()
         self._invited: set[Job] = set()
         self._in_line = False  # For the limiter's tokens.
         self._loop = loop
@@ -172,10 +173,10 @@ class Gate:
         if self.circuits and circuit and not circuit.may_probe:
             job.stalled = tenant is not None
             self.circuits.hold(circuit, job, retries)
-        elif not invited and (self.waiting or self._room(in_turn=False) <= len(self._invited)):
-            self.waiting.append(job)
+        elif not invited and (self.waiting.count or self._room(in_turn=False) <= len(self._invited)):
+            self.waiting.append(job.tenant_name, job)
         elif invited and self._room(in_turn=True) < 1:
-            self.waiting.appendleft(job)
+            self.waiting.appendleft(job.tenant_name, job)
         else:
             self._admit(job, circuit)
             return True
@@ -200,7 +201,7 @@ class Gate:
 
     def purge(self) -> None:
         """Forgets jobs that will never come back."""
-        self.waiting = deque([job for job in self.waiting if not job.dead])
+        self.waiting.keep(lambda job: not job.dead)
         self._invited = {job for job in self._invited if not job.dead}
         if self.circuits:
             self.circuits.purge()
@@ -209,7 +210,7 @@ class Gate:
     def _admit(self, job: Job, circuit: Circuit | None) -> None:
         self.running += 1
         if self.limiter:
-            self.limiter.spend()
+            self.limiter.spend(None)
         if self.adaptive:
             self.adaptive.start(job, self._loop.time(), self.running + len(self._invited))
         if circuit:
@@ -220,18 +221,18 @@ class Gate:
 
     def _room(self, *, in_turn: bool) -> int:
         free = self.permits - self.running
-        return min(free, self.limiter.available(in_turn=in_turn)) if self.limiter else free
+        return min(free, self.limiter.available(None, in_turn=in_turn)) if self.limiter else free
 
     def _invite(self, *, in_turn: bool = False) -> None:
-        if not self.waiting:
+        if not self.waiting.count:
             return
-        for _ in range(min(len(self.waiting), self._room(in_turn=in_turn) - len(self._invited))):
+        for _ in range(min(self.waiting.count, self._room(in_turn=in_turn) - len(self._invited))):
             job = self.waiting.popleft()
             self._invited.add(job)
             self._resume(job)
-        if self.limiter and self.waiting and not (self._invited or self._in_line) and self.running < self.permits:
+        if self.limiter and self.waiting.count and not (self._invited or self._in_line) and self.lacks_tokens:
             self._in_line = True
-            self.limiter.line_up(self._take_turn)
+            self.limiter.line_up(self._take_turn, None, None)
 
     def _take_turn(self) -> None:
         self._in_line = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -59,9 +60,21 @@ class Retry:
 
 
 class Limit:
-    """A token bucket that holds `amount` and refills in `per` seconds, for the whole app or for each worker."""
+    """A token bucket that holds `amount` and refills in `per` seconds, for the whole app or for each worker.
 
-    def __init__(self, amount: float, per: Duration = 1, scope: Literal["app", "worker"] = "app") -> None:
+    As a step's `rate`, `key(value)` gives each key its own bucket.
+    """
+
+    def __init__(
+        self,
+        amount: float,
+        per: Duration = 1,
+        scope: Literal["app", "worker"] = "app",
+        key: Callable[[Any], Hashable] | None = None,
+    ) -> None:
+        if key is not None and (not callable(key) or inspect.iscoroutinefunction(key)):
+            raise UsageError(f"Limit's key must be a plain function of the value, not {key!r}")
+        self._key = key
         self._amount = _amount(amount, "Limit's amount")
         if not amount:
             raise UsageError("Limit's amount must be above 0")
@@ -75,7 +88,15 @@ class Limit:
         amount = _amount(amount, "The amount taken")
         if (loop := self._loop()) is not asyncio.get_running_loop():
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.take(amount, key), loop))
-        elif (turn := self._limiter().take(amount, key)) is not None:
+            return
+        scope = SCOPE.get()
+        tenant = scope.job.tenant_name if scope and scope.job else None
+        limiter = self._limiter()
+        turn = limiter.take(amount, key, tenant)
+        if scope:
+            is_own_line = key is not None or tenant is not None
+            scope.note_take(turn is not None and is_own_line and limiter.buckets[key].waiting > 1)
+        if turn is not None:
             with slot_lent():
                 await turn
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from asyncstreams._calls.caller import Attempt, Caller
 from asyncstreams._calls.retries import RetryTimers
 from asyncstreams._calls.scope import Shared
+from asyncstreams._calls.tenants import Tenants
 from asyncstreams._calls.timing import Deadlines, TimeSlices
 from asyncstreams._core.job import Job
 from asyncstreams._core.scheduler import Scheduler
@@ -23,6 +24,7 @@ class Runners:
     ) -> None:
         self.scheduler = Scheduler(slots, self._wake)
         self.retry_timers = RetryTimers(shared.loop, self.scheduler.resume)
+        self.tenants = Tenants(self.scheduler.resume)
         self.callers: dict[asyncio.Task[None], Caller] = {}
         self._loop = shared.loop
         self._shared = shared

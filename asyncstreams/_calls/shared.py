@@ -8,6 +8,8 @@ from asyncstreams._calls.adaptive import AdaptiveLimit
 from asyncstreams._calls.gates import Circuits, Gate
 from asyncstreams._calls.limits import Limiter
 from asyncstreams._calls.policies import Breaker, Limit, Policy
+from asyncstreams._calls.step_lines import StepLines
+from asyncstreams._calls.tenants import Tenants
 from asyncstreams._core.job import Job
 
 
@@ -15,7 +17,7 @@ class SharedLimits:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.resources: dict[Any, Any] = {}
-        self._gates: list[Gate] = []
+        self.purges: list[Callable[[], None]] = []  # Of each place where jobs wait.
         self._limiters: dict[Limit, tuple[Limiter, set[str]]] = {}  # With the stages that use each.
         self._breakers: dict[Breaker, Circuits] = {}
         self._tasks: Mapping[str, tuple[int, int]] = {}
@@ -33,10 +35,17 @@ class SharedLimits:
         if breaker := policy.breaker:
             fresh = Circuits(breaker._failures, breaker._reset_after, self.loop, resume)
             circuits = self._breakers.setdefault(breaker, fresh)
-        limiter = self.limiter(policy.rate, stage) if policy.rate else None
+        limiter = self.limiter(policy.rate, stage) if policy.rate and not policy.rate._key else None
         gate = Gate(AdaptiveLimit(most) if permits == "auto" else permits, limiter, circuits, self.loop, resume)
-        self._gates.append(gate)
+        self.purges.append(gate.purge)
         return gate
+
+    def lines(self, policy: Policy, stage: str, tenants: Tenants, resume: Callable[[Job], None]) -> StepLines:
+        """What comes before the gate of a step that has a keyed rate, or whose tenants have a limit on their calls."""
+        key = policy.rate._key if policy.rate else None
+        lines = StepLines(tenants, self.limiter(policy.rate, stage) if policy.rate and key else None, key, resume)
+        self.purges.append(lines.purge)
+        return lines
 
     def limiter(self, limit: Limit, stage: str | None) -> Limiter:
         if limit not in self._limiters:
@@ -57,8 +66,8 @@ class SharedLimits:
 
     def purge(self) -> None:
         """Forgets the jobs that will never come back."""
-        for gate in self._gates:
-            gate.purge()
+        for purge in self.purges:
+            purge()
 
     def close(self) -> None:
         for circuits in self._breakers.values():

@@ -14,6 +14,7 @@ class TimeSlices:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, stopwatch: Callable[[], float]) -> None:
         self.end = -math.inf
+        self.turns = LoopTurns(loop)
         self._loop = loop
         self._stopwatch = stopwatch
         self._now = 0.0
@@ -36,6 +37,25 @@ class TimeSlices:
 
     def _note_turn(self) -> None:
         self._loop_has_turned = True
+
+
+class LoopTurns:
+    """Tells whether a coroutine has been suspended: if so, `count` has changed since `mark` returned it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.count = 0
+        self._loop = loop
+        self._is_marked = False
+
+    def mark(self) -> int:
+        if not self._is_marked:
+            self._is_marked = True
+            self._loop.call_soon(self._note_turn)
+        return self.count
+
+    def _note_turn(self) -> None:
+        self._is_marked = False
+        self.count += 1
 
 
 class Deadlines:

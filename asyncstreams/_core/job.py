@@ -18,6 +18,7 @@ from asyncstreams._formats import names
 from asyncstreams._state.keyed import KeyState, Undo
 
 ROOT: Final = b"\0"  # Starts the path of an item whose id does not depend on the job that made it.
+_NEVER: Final = float("-inf")
 
 
 class Wait(Enum):
@@ -28,6 +29,9 @@ class Wait(Enum):
     CALL = "its call to return"
     TOKENS = "a limit that its handler takes from"
     GATE = "its step's concurrency or rate"
+    BUCKET = "the bucket of its key, in a limit that has one for each"
+    TENANT = "one of its tenant's calls to end"
+    TENANT_PAUSE = "its tenant to be resumed, after too many failures"
     BREAKER = "its step's breaker to close"
     RETRY = "its next attempt"
     BATCH = "the batch that it is in"
@@ -136,6 +140,25 @@ class Operator:
 SUSPENDED: Final = Operator("suspended", -1, "stop")
 
 
+class Tenant:
+    """Whom a record belongs to. `concurrency` is the most calls that the tenant may have running, or 0 for any."""
+
+    def __init__(self, name: str, concurrency: int) -> None:
+        self.name = name
+        self.concurrency = concurrency
+
+    def holds(self, job: Job, operator: Operator) -> bool:
+        """Whether the job must stop before `operator`. If so, the tenant keeps it for later."""
+        return False
+
+    def passed(self, operator: Operator) -> None:
+        """One of its items has got through."""
+
+    def gave_up(self, operator: Operator, limit: int) -> bool:
+        """One of its records has not. Says whether that makes `limit` in a row, which pauses the tenant."""
+        return False
+
+
 class Backlog:
     """Something that the scheduler takes jobs from, in turn with the others."""
 
@@ -222,7 +245,7 @@ class Job:
     size: int = 0
     expansion: int = 0  # The bytes of its further items and its outputs, as the buffer last counted them.
     since: float = 0.0
-    called_at: float = 0.0
+    called_at: float = _NEVER
     behind: Job | None = None  # The next job in its lane.
     queued_in_lane: bool = False
 
@@ -234,6 +257,7 @@ class Job:
     current: bool = False  # Everything upstream of its task is idle, so no earlier record is still to come.
 
     # Identity.
+    tenant: Tenant | None = None  # Known once its record has been decoded.
     seed: bytes | None = None
     replayed: bool = False
     letter: Incoming | None = None  # The dead letter that `record` was taken from.
@@ -265,6 +289,15 @@ class Job:
     @property
     def dead(self) -> bool:
         return self.dropped or self.task.closed
+
+    @property
+    def tenant_name(self) -> str | None:
+        return None if self.tenant is None else self.tenant.name
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether it is a record's job that could start over without repeating a call."""
+        return self.called_at == _NEVER and self.record is not None and self.call is None and not self.underway
 
     @property
     def retries_here(self) -> RetryState | None:
@@ -323,6 +356,8 @@ class Job:
 def advance(job: Job) -> Operator | None:
     """Runs plain operators. Returns None when the job has finished, `SUSPENDED`, or the step that needs a slot."""
     while (operator := job.operator) is not None:
+        if job.tenant is not None and job.tenant.holds(job, operator):
+            return SUSPENDED
         if operator.expands and not job.task.may_expand(job):
             operator.withdraw(job)
             return SUSPENDED
@@ -335,5 +370,7 @@ def advance(job: Job) -> Operator | None:
         if following is SUSPENDED:
             return SUSPENDED if job.call is None else operator
         operator.done += 1
+        if job.tenant is not None:
+            job.tenant.passed(operator)
         job.move_on(following)
     return None

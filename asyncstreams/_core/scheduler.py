@@ -5,12 +5,16 @@ a limit, take their turns together as one more backlog.
 
 Plain steps need no slot. A job that reaches a call when none is free waits here, and its backlog gets no turn until
 it has one. So records are read only as fast as they can run, and each runs while it is still in the CPU's cache.
+
+A tenant's job does not hold up its backlog, since another tenant's may be behind it. It waits in its tenant's line,
+and the lines take turns. The buffer bounds them.
 """
 
 from collections import deque
 from collections.abc import Callable
 
 from asyncstreams._core.job import Backlog, Job, Wait
+from asyncstreams._core.turns import Turns
 
 
 class Resumed(Backlog):
@@ -39,7 +43,9 @@ class Scheduler:
         self._resumed = Resumed()
         self._giver: Backlog = self._resumed  # Where the latest job came from.
         self._waiting: deque[tuple[Job, Backlog]] = deque()
-        self._waiting_count = 0  # Compiled, a deque's length costs a call.
+        self.tenants: Turns[Job] = Turns()  # Their jobs that wait for a slot.
+        self._tenants_went = False  # The jobs that have no tenant get every other slot.
+        self._waiting_count = 0  # The jobs in those two. Compiled, a deque's length costs a call.
 
     @property
     def has_free_slot(self) -> bool:
@@ -81,19 +87,32 @@ class Scheduler:
 
     def wait_for_slot(self, job: Job) -> None:
         """For the job that `next_job` has just given."""
+        job.waits_for = Wait.SLOT
+        self._waiting_count += 1
         backlog = self._giver
+        if job.tenant is not None:
+            self.tenants.append(job.tenant.name, job, backlog is self._resumed or not job.is_untouched)
+            return
         if backlog.has_turn:
             backlog.has_turn = False
             self._turn = self._turns.index(backlog)  # The turn passes to whichever takes its place.
             self._turns.pop(self._turn)
         backlog.blocked = True
-        job.waits_for = Wait.SLOT
         self._waiting.append((job, backlog))
-        self._waiting_count += 1
+
+    def purge(self) -> None:
+        """Forgets the tenants' jobs that will never start."""
+        self.tenants.keep(lambda job: not job.dead)
+        self._waiting_count = len(self._waiting) + self.tenants.count
 
     def _unblock(self) -> Job:
-        job, backlog = self._waiting.popleft()
         self._waiting_count -= 1
+        if self.tenants.count:
+            self._tenants_went = not (self._tenants_went and self._waiting)
+            if self._tenants_went:
+                self._giver = self._resumed
+                return self.tenants.popleft()
+        job, backlog = self._waiting.popleft()
         self._giver = backlog
         backlog.blocked = False
         if backlog is not self._resumed or self._resumed.jobs:

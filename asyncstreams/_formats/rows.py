@@ -5,6 +5,7 @@ clock, which is all there is to timers, window ends and expiry.
 """
 
 import struct
+import zlib
 from collections.abc import Callable
 from typing import Final, TypeAlias, TypeVar
 
@@ -24,6 +25,8 @@ PARKED_KEY: Final = 3
 PARKED_RECORD: Final = 4
 CHECKPOINT: Final = 5
 LETTER: Final = 6
+
+BANDS: Final = 1 << 20  # A parked queue that does not rest is due at a time below this: see `band_of`.
 
 # Value, clock, due time.
 Row: TypeAlias = tuple[bytes, int, int]
@@ -75,6 +78,11 @@ def shifted(row: Row | None, shift: int) -> Row | None:
     return (row[0], EVENT, row[2] + shift) if row is not None and row[1] == EVENT else row
 
 
+def band_of(tenant: str | None) -> int:
+    """The due time, long past, that keeps a tenant's parked queues together on the disk."""
+    return 0 if tenant is None else 1 + zlib.crc32(tenant.encode()) % (BANDS - 1)
+
+
 def ordered(number: int) -> bytes:
     """Eight bytes that sort as the number does."""
     return (number + _BIAS).to_bytes(8)
@@ -110,6 +118,7 @@ class ParkedQueue(msgspec.Struct, array_like=True):
     # The first release passes over what follows, and leaves it out whenever it changes the queue.
     waiting: Waiting | None = None  # The failed attempts of the first record.
     newest: dict[str, int] | None = None  # The place of the last record of each source that has `supersede`.
+    tenant: str | None = None
 
 
 class ParkedRecord(msgspec.Struct, array_like=True):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from asyncstreams._observe.status import Kind, Status, StepStatus, Verdict
+from asyncstreams._observe.status import Kind, Status, StepStatus, TenantStatus, Verdict
+from asyncstreams._observe.tenants import MOST_LISTED
 from asyncstreams._observe.text import counted
 
 _WORKER_SUMS = (
@@ -17,6 +18,8 @@ _WORKER_SUMS = (
     "concurrency",
     "buffered",
     "buffer_records",
+    "active_tenants",
+    "paused_tenants",
 )
 _STEP_SUMS = (
     "done",
@@ -55,6 +58,7 @@ def merge(workers: Sequence[Status | None]) -> Status | None:
         steps=tuple(map(_step, steps.values())),
         partitions=tuple(sorted(partitions, key=lambda each: (each.topic, each.partition))),
         standbys=tuple(each for status in up for each in status.standbys),
+        tenants=_tenants(up),
         history=_history(up),
         **_sums(up, _WORKER_SUMS),
     )
@@ -86,6 +90,23 @@ def _step(parts: list[StepStatus]) -> StepStatus:
         last_error=next((part.last_error for part in parts if part.last_error), None),
         **_sums(parts, _STEP_SUMS),
     )
+
+
+def _tenants(workers: list[Status]) -> tuple[TenantStatus, ...]:
+    by_name: dict[str, list[TenantStatus]] = {}
+    for tenant in (tenant for status in workers for tenant in status.tenants):
+        by_name.setdefault(tenant.name, []).append(tenant)
+    merged = [
+        TenantStatus(
+            name=name,
+            paused_by=next((part.paused_by for part in parts if part.paused_by), None),
+            **_sums(parts, ("running", "waiting")),
+        )
+        for name, parts in by_name.items()
+    ]
+    merged.sort(key=lambda tenant: -tenant.running - tenant.waiting)
+    paused = [tenant for tenant in merged if tenant.paused_by]
+    return tuple(dict.fromkeys(paused[:MOST_LISTED] + merged[:MOST_LISTED]))
 
 
 def _history(workers: list[Status]) -> tuple[tuple[int, float, int, int], ...]:

@@ -19,12 +19,15 @@ from asyncstreams._task.driver import TaskDriver
 _RETRYING_TOO_LONG = 5
 _WAITING_TOO_LONG = 10
 _MOST_NAMED, _MOST_NAMED_IN_A_PARTITION = 100, 10
-_IN_LINE = ("slot", "step_limit", "rate_limit")
+_IN_LINE = ("slot", "step_limit", "rate_limit", "tenant_limit")
 _ACTIVITIES: dict[Wait, Activity] = {
     Wait.SLOT: "slot",
     Wait.CALL: "running",
     Wait.TOKENS: "rate_limit",
     Wait.GATE: "step_limit",
+    Wait.BUCKET: "rate_limit",
+    Wait.TENANT: "tenant_limit",
+    Wait.TENANT_PAUSE: "tenant_pause",
     Wait.BREAKER: "breaker",
     Wait.RETRY: "retry",
     Wait.BATCH: "batch",

@@ -11,6 +11,7 @@ Kind: TypeAlias = Literal[
     "broker",
     "paused",
     "breaker",
+    "paused_tenant",
     "failing_step",
     "giving_up",
     "stuck_key",
@@ -32,7 +33,18 @@ Kind: TypeAlias = Literal[
 
 # What an unfinished record is doing, or waiting for.
 Activity: TypeAlias = Literal[
-    "running", "retry", "key", "slot", "step_limit", "rate_limit", "breaker", "batch", "paused", "other"
+    "running",
+    "retry",
+    "key",
+    "slot",
+    "step_limit",
+    "rate_limit",
+    "tenant_limit",
+    "tenant_pause",
+    "breaker",
+    "batch",
+    "paused",
+    "other",
 ]
 
 
@@ -123,6 +135,16 @@ class StepStatus:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TenantStatus:
+    """A tenant's records in memory. Those that are parked are counted by partition."""
+
+    name: str  # Printable, and of bounded length.
+    running: int = 0
+    waiting: int = 0
+    paused_by: str | None = None  # The step at which it reached `failure_limit`.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Status:
     group: str
     verdict: Verdict
@@ -146,4 +168,7 @@ class Status:
     partitions: tuple[PartitionStatus, ...]
     standbys: tuple[StandbyStatus, ...] = ()
     controls: tuple[Control, ...] = ()  # Those in force, oldest first.
+    tenants: tuple[TenantStatus, ...] = ()  # Up to twenty that are paused, then the twenty with the most records.
+    active_tenants: int = 0  # All that have records in memory.
+    paused_tenants: int = 0  # All that have reached `failure_limit`.
     history: tuple[tuple[int, float, int, int], ...]  # (epoch seconds, rate, backlog, lag), for five minutes.

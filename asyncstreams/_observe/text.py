@@ -39,6 +39,10 @@ def key_text(key: bytes | None) -> str | None:
     return shown if is_whole else shown + "..."
 
 
+def tenant_text(name: str) -> str:
+    return key_text(name.encode()) or ""
+
+
 def secrets_of(settings: Settings) -> list[str]:
     values = (getattr(settings, name) for name, setting in FIELDS.items() if setting.metadata["secret"])
     return [value for value in values if isinstance(value, str)]

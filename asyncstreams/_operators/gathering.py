@@ -139,6 +139,7 @@ class Gathering(Owner):
         part.listed = True  # Its record is, and no task may list the part itself.
         part.since = record.since
         part.seed = record.seed
+        part.tenant = record.tenant
         part.recalled = record.recalled
         self.live[part] = None
         return part
@@ -155,6 +156,7 @@ class Gathering(Owner):
     def keep(self, job: Job) -> None:
         if job.waits_for is Wait.CALL or job.waits_for is Wait.TOKENS:
             self._calling[job] = None
+            self.record.called_at = job.called_at
             self.record.called_at = job.called_at
         elif self.closed:
             self.end(job)
@@ -176,6 +178,7 @@ class Gathering(Owner):
             self.record.task.postponed(self.record, retries, max(self._dues.values()) - now)
 
     def finish(self, job: Job) -> None:
+        self.record.called_at = max(self.record.called_at, job.called_at)
         self.values[job.entry] = job.item.value
         self.end(job)
 

@@ -76,6 +76,8 @@ class Process(Step):
     def with_timers(self, context: OperatorContext, on_timer: Callable[..., Any] | None) -> "Process":
         if on_timer and self.timers:
             self.on_timer = self.timers.on_due = OnTimer(context, on_timer, list(self.stores), self)
+            if self.on_timer.lines is not None:
+                self.on_timer.lines.key = None  # A timer has no value to tell its bucket by.
         return self
 
     def connect(self, ports: list[Operator | None]) -> None:

@@ -31,8 +31,13 @@ class Step(Call):
         super().__init__(context.identity, function, node.policy, gate, timers, now, context.environment.random)
         self.tag = context.tag
         self.awaits = is_async(function)
-        self.needs_slot = self.awaits or gate is not None
+        self.needs_slot = self.awaits or node.policy.gated or bool(node.policy.run_in)
         context.calls.append(self)
+        if node.policy.rate and node.policy.rate._key:
+            runners = context.runners
+            self.lines = context.limits.lines(
+                node.policy, context.stage.name, runners.tenants, runners.scheduler.resume
+            )
 
 
 def _gate(context: OperatorContext) -> Gate | None:

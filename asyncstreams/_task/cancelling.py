@@ -87,6 +87,7 @@ def _stand_in(job: Job, conclusion: Conclusion) -> Job:
     other.behind = job.behind
     other.time = job.time
     other.stamp = job.stamp
+    other.tenant = job.tenant
     other.seed = job.seed
     other.replayed = job.replayed
     other.letter = job.letter

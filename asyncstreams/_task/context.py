@@ -82,6 +82,9 @@ class Capacity:
     outbox_bytes: int = 1  # Each task's share.
     cache_bytes: int = 1
 
+    def __post_init__(self) -> None:
+        self.limits.purges += [self.runners.scheduler.purge, self.runners.tenants.purge]
+
     def divide(self, tasks_per_stage: Mapping[str, tuple[int, int]], stateful: int, cache_bytes: int) -> None:
         tasks = max(1, sum(own for own, _ in tasks_per_stage.values()))
         self.tasks_per_stage = tasks_per_stage

@@ -1,6 +1,7 @@
 """What becomes of a record that has no attempt left: a dead letter, a skip, or the end of the app."""
 
 import codecs
+import logging
 from types import TracebackType
 
 from asyncstreams._api.errors import RecordError
@@ -11,6 +12,8 @@ from asyncstreams._core.ports import Tracer
 from asyncstreams._formats import Unreadable, letters
 from asyncstreams._operators.stateful import StillLate
 from asyncstreams._task.context import WorkerContext
+
+log = logging.getLogger("asyncstreams")
 
 _MAX_ERROR_TEXT = 2000
 
@@ -47,10 +50,22 @@ class FailurePolicy:
             "dead-lettered" if policy == "dead_letter" else "skipped",
             operator.given_up,
         )
-        if not still_late and (count := self._lengthen_streak(operator)) == self._context.settings.failure_limit:
-            advice = f"The step has given up {count} records in a row. If that is no outage, raise failure_limit."
-            self._stop(job, operator, error, advice)
+        if not still_late and (limit := self._context.settings.failure_limit):
+            self._count(job, operator, error, limit)
         return None
+
+    def _count(self, job: Job, operator: Operator, error: BaseException, limit: int) -> None:
+        """At `failure_limit` the app stops, or else the record's tenant is paused."""
+        advice = "If that is no outage, raise failure_limit."
+        if (tenant := job.tenant) is None:
+            if self._lengthen_streak(operator) == limit:
+                self._stop(job, operator, error, f"The step has given up {limit} records in a row. {advice}")
+        elif tenant.gave_up(operator, limit):
+            streak = f"The step has given up {limit} records of tenant {tenant.name!r} in a row"
+            if self._context.environment.as_json:  # Nobody could resume it in a run over files.
+                self._stop(job, operator, error, f"{streak}. {advice}")
+            else:
+                log.error("%s %s, so that tenant is paused. %s", _what_happened(job, operator, error), streak, advice)
 
     def _lengthen_streak(self, operator: Operator) -> int:
         count, done = self._streaks.get(operator, (0, 0))

@@ -1,6 +1,6 @@
 """Takes the end of a lane, or all of it, out of memory."""
 
-from asyncstreams._core.job import Job
+from asyncstreams._core.job import Job, Wait
 from asyncstreams._core.task import Task
 from asyncstreams._formats.attempts import Waiting
 from asyncstreams._task.attempts import StoredAttempts
@@ -9,11 +9,13 @@ from asyncstreams._task.parked_queues import ParkedQueues
 
 
 class LaneMoves:
-    """A job that leaves may be waiting at a gate, so call `limits.purge` after the last of them."""
+    """A job that leaves may be waiting at a gate or in `Limit.take`, so call `settle` after the last of them."""
 
     def __init__(self, capacity: Capacity, task: Task, stored: ParkedQueues, attempts: StoredAttempts) -> None:
         self.loaded: dict[int, Job] = {}  # The jobs of records that are stored in a queue.
         self._retry_timers = capacity.runners.retry_timers
+        self._capacity = capacity
+        self._has_dropped_a_call = False
         self._task = task
         self._stored = stored
         self._attempts = attempts
@@ -39,7 +41,17 @@ class LaneMoves:
             job.behind = None
             self._task.unlist(job)
         self._retry_timers.cancel(lane[first])
+        if lane[first].waits_for is Wait.TOKENS:
+            self._has_dropped_a_call = True
+            lane[first].ledger = {}
+            self._task.adopt(lane[first])
         return self._attempts.forget(lane[first])
+
+    def settle(self) -> None:
+        self._capacity.limits.purge()
+        if self._has_dropped_a_call:
+            self._has_dropped_a_call = False
+            self._capacity.runners.interrupt_dead()
 
 
 def lane_from(head: Job) -> list[Job]:

@@ -1,0 +1,66 @@
+"""The tenants of a status, and the verdicts that are about one of them."""
+
+from collections import Counter
+
+from asyncstreams._calls.tenants import Tenants
+from asyncstreams._observe.snapshot import JobSnapshot
+from asyncstreams._observe.status import Activity, TenantStatus, Verdict
+from asyncstreams._observe.text import counted, tenant_text
+
+MOST_LISTED = 20
+
+
+class TenantSurvey:
+    """A record that waits for an earlier one of its key counts for that one's tenant."""
+
+    def __init__(self, snapshot: JobSnapshot, tenants: Tenants) -> None:
+        self.records: Counter[str] = Counter()
+        self.paused = tenants.paused
+        self._running: Counter[str] = Counter()
+        self._held: dict[Activity, Counter[str]] = {"tenant_pause": Counter(), "tenant_limit": Counter()}
+        self._limits: dict[str, int] = {}
+        for job, activity in snapshot.activities.items():
+            if job.tenant is not None:
+                name = job.tenant.name
+                length = snapshot.lengths.get(job, 1)
+                self.records[name] += length
+                self._running[name] += activity == "running"
+                self._limits[name] = job.tenant.concurrency
+                if activity in self._held:
+                    self._held[activity][name] += length
+
+    def listed(self) -> tuple[TenantStatus, ...]:
+        paused = sorted(self.paused, key=lambda name: -self.records[name])[:MOST_LISTED]
+        largest = [name for name, _ in self.records.most_common(MOST_LISTED)]
+        return tuple(map(self._status, dict.fromkeys(paused + largest)))
+
+    def pause_verdict(self, *, parks: bool) -> Verdict | None:
+        """A pause that holds no record limits nothing."""
+        held = self._held["tenant_pause"]
+        name = next((name for name, _ in held.most_common() if name in self.paused), None)
+        if name is None:
+            return None
+        step = self.paused[name].step
+        summary = f"Tenant '{tenant_text(name)}' is paused, since step {step.name} gave up too many of its records"
+        summary += f" in a row (last error {step.given_up_on})"
+        summary += f"; {len(self.paused):,} tenants are paused in all." if len(self.paused) > 1 else "."
+        remedy = "Fix the cause, and then resume the tenant or restart the worker."
+        if not parks:
+            remedy += ' Its records will fill the buffer and hold up other tenants, unless overflow="park" is set.'
+        return Verdict("paused_tenant", summary, remedy, step.name)
+
+    def limit_verdict(self) -> Verdict | None:
+        for name, records in self._held["tenant_limit"].most_common(1):
+            summary = f"Tenant '{tenant_text(name)}' is at its tenant_concurrency of {self._limits[name]:,}"
+            remedy = "Raise tenant_concurrency if one tenant may have more of the worker."
+            return Verdict("concurrency", f"{summary}, with {counted(records, 'record')} waiting.", remedy)
+        return None
+
+    def _status(self, name: str) -> TenantStatus:
+        pause = self.paused.get(name)
+        return TenantStatus(
+            name=tenant_text(name),
+            running=self._running[name],
+            waiting=self.records[name] - self._running[name],
+            paused_by=pause.step.name if pause else None,
+        )

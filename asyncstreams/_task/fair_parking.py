@@ -1,0 +1,92 @@
+"""Which tenant's records leave a full buffer, and whose stay out of it.
+
+The largest tenant gives way first, however many keys it has. It is then *overflowing*: its new records are parked as
+they arrive, before they make any call, until it has caught up. Otherwise each would fill the buffer again, overtake
+the parked ones, and perhaps make a call that parking would then repeat.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from heapq import heapify, heappop, heappush
+
+from asyncstreams._core.job import Job, Wait
+from asyncstreams._formats.rows import band_of
+from asyncstreams._task.lane_moves import LaneMoves, must_stay
+from asyncstreams._task.parked_queues import ParkedQueues
+
+_MOST_OVERFLOWING = 1000
+_IN_LINE = (Wait.SLOT, Wait.GATE, Wait.TENANT, Wait.BUCKET, Wait.ROOM)
+
+
+class FairParking:
+    def __init__(self, stored: ParkedQueues, moves: LaneMoves) -> None:
+        self.overflowing: dict[int, None] = {}  # By band.
+        self._stored = stored
+        self._moves = moves
+
+    def turns_away(self, job: Job) -> bool:
+        """Whether a new record goes straight to a queue."""
+        if not self.overflowing or job.record is None or job.state is None or job.recalled is not None:
+            return False
+        if job.operator is self._stored.input_of(job).source:
+            with suppress(Exception):  # It is decoded again in its lane, where the error policy applies.
+                job.operator.apply(job, job.item.child(job.item.value, b""))
+        return band_of(job.tenant_name) in self.overflowing and self._stored.fits(job)
+
+    def make_room(self, is_down_to: Callable[[float], bool]) -> None:
+        """Records that would repeat a call are parked only if the others have freed next to nothing."""
+        self._park(lambda: is_down_to(1 / 2), repeat_calls=False)
+        self._park(lambda: is_down_to(7 / 8), repeat_calls=True)
+
+    def _park(self, is_enough: Callable[[], bool], *, repeat_calls: bool) -> None:
+        if is_enough():
+            return
+        lanes = self._moves.lanes(loaded=False)
+        total = sum(map(len, lanes))
+        parked: Counter[str | None] = Counter()
+
+        def park(lane: list[Job]) -> int:
+            too_large = (at + 1 for at, job in enumerate(lane) if not self._stored.fits(job))
+            first = max([first_to_leave(lane[0], repeat_calls=repeat_calls), *too_large])
+            if not any(job.record is not None for job in lane[first:]):
+                return 0
+            self._moves.park(lane, first)
+            parked[tenant_of(lane)] += len(lane) - first
+            return len(lane) - first
+
+        take_from_largest(lanes, park, is_enough)
+        for name, count in parked.items():
+            if name is not None and count >= total / 16:
+                self.overflowing[band_of(name)] = None
+        while len(self.overflowing) > _MOST_OVERFLOWING:
+            del self.overflowing[next(iter(self.overflowing))]
+
+
+def tenant_of(lane: list[Job]) -> str | None:
+    return next((job.tenant.name for job in lane if job.tenant is not None), None)
+
+
+def first_to_leave(head: Job, *, repeat_calls: bool) -> int:
+    """Like `must_stay`, but a record that only waits for its tenant's turn may leave too."""
+    if head.waits_for is Wait.PARTS and head.is_untouched:
+        return 0
+    is_in_line = head.waits_for in _IN_LINE and head.record is not None and head.call is None and not head.underway
+    return 0 if is_in_line and (repeat_calls or head.is_untouched) else must_stay(head)
+
+
+def take_from_largest(lanes: list[list[Job]], take: Callable[[list[Job]], int], is_enough: Callable[[], bool]) -> None:
+    """Offers `take` the lanes of whichever tenant has the most jobs left. It says how many it has taken.
+
+    A tenant's longest lane goes first, and among equals its newest.
+    """
+    by_tenant: defaultdict[str | None, list[list[Job]]] = defaultdict(list)
+    for lane in sorted(lanes, key=lambda lane: (len(lane), lane[0].since)):
+        by_tenant[tenant_of(lane)].append(lane)
+    heap = [(-sum(map(len, own)), at, own) for at, own in enumerate(by_tenant.values())]
+    heapify(heap)
+    while heap and not is_enough():
+        size, at, own = heappop(heap)
+        size += take(own.pop())
+        if own:
+            heappush(heap, (size, at, own))
