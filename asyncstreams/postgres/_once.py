@@ -10,7 +10,7 @@ from typing import Any
 
 import asyncpg
 
-from asyncstreams import Record, UsageError
+from asyncstreams import Record, Reject, UsageError
 from asyncstreams.postgres._step import Known, Records, Step, id_of
 from asyncstreams.postgres._transactions import Work, require_intact
 
@@ -34,7 +34,7 @@ class Once(Step):
         name = self._name
         known = await self._claim(connection, name, items)
         if Known.CLASH in known.values():
-            raise UsageError(
+            raise Reject(
                 f"{name} has applied another record with the same id, so offsets have started over: this is a run on "
                 "files, a test or a new cluster. Use another database or schema=, or give the app another group."
             )

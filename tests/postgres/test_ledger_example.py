@@ -1,5 +1,4 @@
 import json
-import os
 import runpy
 import subprocess
 import sys
@@ -51,10 +50,10 @@ async def test_a_file_is_applied_once_and_another_is_not_lost_in_silence(ledger,
         path = tmp_path / "transfers.jsonl"
         path.write_text(json.dumps({"payer": "a", "payee": "b", "cents": cents}) + "\n")
         command = [sys.executable, "-m", "asyncstreams", "run", f"{EXAMPLE}:topology", "--input", f"transfers={path}"]
-        ended = subprocess.run(command, env=os.environ, cwd=EXAMPLE.parents[2], capture_output=True, text=True)
+        ended = subprocess.run(command, cwd=EXAMPLE.parents[2], capture_output=True, text=True, timeout=20)
         return ended.stdout + ended.stderr
 
     for _ in range(2):
-        print(run(5))
+        run(5)
         assert await balances(sql) == {"a": -5, "b": 5}
     assert "offsets have started over" in run(7)

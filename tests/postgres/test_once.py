@@ -171,12 +171,12 @@ async def test_steps_keep_their_ids_apart_by_name(shop, sql):
     assert await entries(sql) == [1, 1]
 
 
-async def test_another_record_with_a_stored_id_is_an_error(shop, sql):
+async def test_another_record_with_a_stored_id_is_rejected(shop, sql):
     write = shop.once(enter, name="enter")
     async with opened(shop):
         await write([record(1, 1, timestamp_ms=10)])
         await write([record(1, 2, timestamp_ms=10)])  # An earlier step may give another value each time.
-        with pytest.raises(UsageError, match="offsets have started over"):
+        with pytest.raises(Reject, match="offsets have started over"):
             await write([record(1, 2, timestamp_ms=20)])
     assert await entries(sql) == [1]
 

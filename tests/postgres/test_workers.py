@@ -1,5 +1,6 @@
 """Real workers on real Kafka, which are killed and frozen in the middle of their transactions."""
 
+import asyncio
 from contextlib import ExitStack, closing
 
 import pytest
@@ -39,7 +40,7 @@ async def test_through_a_kill_and_a_worker_that_wakes(kafka, url, sql, unique, t
         eventually(lambda: outsider.has_finished(unique, source))
         assert "Ended PostgreSQL session" in successor.log
         frozen.thaw()
-        eventually(lambda: len(outsider.assignments(unique)) == 2)
+        await asyncio.to_thread(eventually, lambda: len(outsider.assignments(unique)) == 2)
         assert frozen.stop() == 0
 
     rows = dict(await sql.fetch("SELECT * FROM rows"))
