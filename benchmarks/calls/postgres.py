@@ -60,7 +60,7 @@ class Ledger:
 
 
 def _speed(rig: Rig, once: bool) -> Figures:
-    ledger = Ledger(rig, 30_000 if rig.smoke else 300_000)
+    ledger = Ledger(rig, 30_000 if rig.smoke else 200_000)
     ledger.start(once)
     began, before = ledger.reach(0.05)
     cpu = ledger.cpu_seconds()
