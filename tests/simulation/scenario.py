@@ -12,6 +12,7 @@ from typing import NamedTuple
 from asyncstreams import Breaker, Limit, Retry, Topology
 from asyncstreams._formats.partitioner import murmur2
 from tests.simulation.model import DAWN, DEAD, DUSK, Event
+from tests.simulation.paid_steps import PaidHandler, PaidStep
 from tests.simulation.service import Flaky
 from tests.simulation.steps import Batch, Call, Checksum, GlobalJoin, KeyBy, Plain, Reduce, Sink, Split, TableJoin
 from tests.simulation.timed_steps import Alarms, Sessions, SlidingWindows, StreamJoin, Timers, Windows
@@ -35,6 +36,7 @@ class Arrival(NamedTuple):
 class Scenario:
     def __init__(self, seed):
         self._random = random = Random(f"scenario {seed}")
+        self._prices = Random(f"checkpoints {seed}")
         self._names = count()
         pick = random.choice
         self.partitions = pick((1, 1, 2, 2, 3))
@@ -138,7 +140,8 @@ class Scenario:
             "breaker": Breaker(2, reset_after=0.2),
         }
         options = {name: value for name, value in choices.items() if self._random.random() < 0.2}
-        return Call(self._name("call"), self._poison(), options)
+        kind = Call if self.stateless else self._prices.choice((Call, Call, Call, PaidStep, PaidHandler))
+        return kind(self._name("call"), self._poison(), options)
 
     def _plain(self):
         return Plain(self._name("plain"), self._poison())

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from asyncstreams import RetryAfter
 from tests.support.checkers import Broken, Call
+from tests.support.receipts import Receipt
 
 PROCESS = ContextVar("process")  # The machine's process that a handler runs in.
 
@@ -18,6 +19,7 @@ class Service:
     def __init__(self, random, latency, flakiness):
         self.calls = []
         self.faults = []
+        self.receipts = []
         self._random = random
         self._latency = latency
         self._flakiness = flakiness
@@ -43,6 +45,14 @@ class Service:
             if id is not None:
                 self.calls.append(Call(id, started, now(), process.name, step))
         self.stumble(step, id)
+
+    async def pay(self, step, id, timeout) -> int:
+        await self.call(step, id, timeout)
+        return len(self.calls)
+
+    def hand_over(self, step, id, result):
+        """The result of `pay` has come out of its checkpoint."""
+        self.receipts.append(Receipt(id, step, result, asyncio.get_running_loop().time()))
 
     def stumble(self, step, id):
         if self._may_fail(step, id):

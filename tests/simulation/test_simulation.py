@@ -12,6 +12,7 @@ import pytest
 
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Committed
+from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
 from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import names, progress
 from asyncstreams._state.cache import StateCache
@@ -44,7 +45,7 @@ def test_a_hundred_seeds_keep_every_promise(first):
         topics |= {partition.topic.rpartition(".")[2] for partition, found in world.ledger.records.items() if found}
     assert {*WORKER_FAULTS, *REQUEST_FAULTS, *CLUSTER_FAULTS, "disk load", "disk dues", "disk remove"} <= set(counts)
     assert set(DISK_FAULTS) & set(counts)
-    assert {"progress", "parked", "repartition", "changelog", "dead"} <= topics
+    assert {"progress", "parked", "repartition", "changelog", "checkpoints", "dead"} <= topics
 
 
 def test_a_seed_has_one_trace_under_any_hash_seed():
@@ -137,6 +138,10 @@ BUGS = {
     "a watermark that passes unfinished records": (
         *(Announcer, "_time", lambda _, event_time: event_time.clock.time),
         lambda s: _has(s, "Windows", "Sessions", stage=1) and _has(s, "Call"),
+    ),
+    "returning a checkpoint before its commit": (
+        *(TaskCheckpoints, "is_durable", lambda *_: True),
+        lambda s: _has(s, "PaidStep", "PaidHandler") and _crashes(s),
     ),
     "queueing a recovered record behind later ones": (
         *(Parking, "_is_recovered", lambda *_: False),

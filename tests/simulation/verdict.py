@@ -29,6 +29,7 @@ from tests.support.checkers import (
     SerialResults,
     WholeRecords,
 )
+from tests.support.receipts import DurableOnce
 
 _decode = msgspec.json.Decoder(Event).decode
 
@@ -49,6 +50,8 @@ def judge(world):
     tasks = scenario.partitions * len(scenario.stages)
     History(samples={"buffered": world.buffered}).check(Bounded(buffered=3 * world.settings.buffer_records + tasks))
     History(endings=world.watch.endings).check(Loud())
+    if receipts := world.service.receipts:
+        History(calls=world.service.calls).check(DurableOnce(receipts, scenario.has_zombies))
 
 
 def _read(world, topic, origin=None):
@@ -216,6 +219,7 @@ def check_at_rest(processes):
             "slots": capacity.runners.scheduler.running + capacity.runners.scheduler.lent,
             "lanes": sum(len(task.lanes.tails) for task in tasks),
             "holds": sum(len(task.holds) for task in tasks),
+            "checkpoints": sum(len(task.checkpoints.by_key) for task in tasks if task.checkpoints),
         }
         if any(held.values()):
             raise Broken(f"{process.name} has drained, and still counts {held}")
