@@ -163,6 +163,9 @@ async def _read(
         else:
             return progress.decode(summary, await _read_spill(broker, group, partition, summary.detail))
     except Unreadable as error:
+        if transactional and (await broker.committed([partition])).get(partition) != commit:
+            # Compaction may have removed what the older commit points to.
+            raise Unavailable(f"Another worker has committed {partition} during its takeover.") from None
         if transactional:
             raise Unreadable(
                 f"{partition}: {error} Going on could repeat records. To accept that, reset the group's offset for "

@@ -27,10 +27,10 @@ class Service:
         self._ids = {}
         self._owners = {}
 
-    async def call(self, step, id, timeout):
+    async def call(self, step, id, timeout, slowest=30):
         """Calls with an `id` are noted."""
         random, now, process = self._random, asyncio.get_running_loop().time, PROCESS.get()
-        started, delay = now(), self._latency * random.random() * random.choice((0, 1, 1, 1, 1, 1, 1, 3, 30))
+        started, delay = now(), self._latency * random.random() * random.choice((0, 1, 1, 1, 1, 1, 1, 3, slowest))
         if timeout:
             delay = 10 * timeout if self._may_fail(step, id) else min(delay, timeout / 2)
         process.tempt()
@@ -47,7 +47,7 @@ class Service:
         self.stumble(step, id)
 
     async def pay(self, step, id, timeout) -> int:
-        await self.call(step, id, timeout)
+        await self.call(step, id, timeout, slowest=5)
         return len(self.calls)
 
     def hand_over(self, step, id, result):
