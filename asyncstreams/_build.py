@@ -19,14 +19,17 @@ COMPILED = {
         *("buffer", "event_time", "inputs", "intake", "job", "lanes", "offsets", "outbox", "phase", "scheduler"),
         *("stream_time", "task", "timers", "turns"),
     ),
-    "_calls": ("call", "caller", "gates", "limits", "lines", "record_tenant", "step_lines", "tenants", "timing"),
+    "_calls": (
+        *("call", "caller", "checkpoint_rows", "gates", "limits", "lines", "record_tenant", "step_lines", "tenants"),
+        "timing",
+    ),
     "_operators": (
         *("batches", "destination", "fan", "joins", "live", "merge", "process", "repartition", "sinks", "sources"),
         *("checkpointed", "conclusion", "gathering", "parts", "stateful", "steps", "tables", "windows"),
     ),
     "_state": ("cache", "keyed", "timer_index", "values"),
     "_codecs": ("copies",),
-    "_formats": ("partitioner",),
+    "_formats": ("checkpoints", "partitioner"),
     "_broker/kafka": ("packing",),
 }
 

@@ -12,7 +12,7 @@ import asyncio
 from collections.abc import Callable
 from enum import Enum
 from itertools import islice
-from typing import NoReturn
+from typing import Final, NoReturn, TypeAlias
 
 from asyncstreams._api.errors import Reject
 from asyncstreams._core.job import Job, Wait
@@ -20,13 +20,12 @@ from asyncstreams._core.ports import Committing
 from asyncstreams._core.task import Task
 from asyncstreams._formats import checkpoints, names
 from asyncstreams._formats.rows import CHECKPOINT, LETTER, Row
+from asyncstreams._state.cache import StateCache
 from asyncstreams._state.keyed import StoreInfo
-from asyncstreams._state.local import LocalState
 
-RECORDS_A_READ = 64
-_MINUTE = 60_000
+_MINUTE: Final = 60_000
 
-Waiter = Job | asyncio.Future[None]
+Waiter: TypeAlias = Job | asyncio.Future[None]
 
 
 class Fate(Enum):
@@ -37,8 +36,6 @@ class Fate(Enum):
 
 class RecordCheckpoints:
     """Those of one record or timer."""
-
-    __slots__ = ("calls", "commit", "fate", "job", "key", "listed", "results")
 
     def __init__(self, key: bytes, *, listed: bool) -> None:
         self.key = key
@@ -57,7 +54,7 @@ class TaskCheckpoints:
     def __init__(
         self,
         task: Task,
-        state: LocalState,
+        cache: StateCache,
         store: StoreInfo,
         commits: Committing,
         resume: Callable[[Job], None],
@@ -66,8 +63,9 @@ class TaskCheckpoints:
         self.store = store
         self.by_key: dict[bytes, RecordCheckpoints] = {}
         self.has_others = True  # Whether there may be rows of records that `by_key` lacks.
+        self.must_read = asyncio.Event()
         self._task = task
-        self._state = state
+        self._cache = cache
         self._commits = commits
         self._resume = resume
         self._wall = wall
@@ -78,7 +76,6 @@ class TaskCheckpoints:
         self._durable = 0
         self._awaited: dict[int, list[Waiter]] = {}  # By commit.
         self._to_read: dict[RecordCheckpoints, list[Waiter]] = {}
-        self._wanted = asyncio.Event()
         self._has_let_go = False
 
     # What steps ask.
@@ -135,8 +132,7 @@ class TaskCheckpoints:
         if record.fate is Fate.FINISHED or (not record.calls and self.is_durable(record)):
             del self.by_key[record.key]
         elif not record.calls:
-            self.after_commit(record, durable := asyncio.get_running_loop().create_future())
-            durable.add_done_callback(lambda _: self.settle(record))
+            self._settle_when_durable(record)
 
     def delete(self, key: bytes, slots: list[bytes]) -> None:
         for slot in slots:
@@ -177,27 +173,35 @@ class TaskCheckpoints:
                 if not isinstance(waiter, Job):
                     waiter.cancel()
 
-    async def keep_reading(self) -> None:
-        state = self._state
-        found = await state.offload(state.disk.dues, CHECKPOINT, (0, b""), 1)
-        self.has_others = bool(found) or self._has_let_go
-        while await self._wanted.wait():
-            records = list(islice(self._to_read, RECORDS_A_READ))
-            # Those who ask from now on may want a row that is written during the read, so they get the next one.
-            counts = [len(self._to_read[record]) for record in records]
-            rows = await state.read_all_cold(self.store, [record.key for record in records])
-            for record, count in zip(records, counts, strict=True):
-                waiters = self._to_read.pop(record)
-                if waiters[count:]:
-                    self._to_read[record] = waiters[count:]
-                self._take_in(record, rows[record.key])
-                self._wake(waiters[:count])
-            if not self._to_read:
-                self._wanted.clear()
+    # What the reader says.
+
+    def surveyed(self, has_rows: bool) -> None:
+        """The disk has been looked at, some time after the takeover."""
+        self.has_others = has_rows or self._has_let_go
+
+    def begin_read(self, most: int) -> dict[RecordCheckpoints, int]:
+        """The records to read, and how many wait for each. Those who ask later may want a newer row."""
+        return {record: len(self._to_read[record]) for record in islice(self._to_read, most)}
+
+    def end_read(self, wanted: dict[RecordCheckpoints, int], rows: dict[bytes, dict[bytes, Row]]) -> None:
+        for record, count in wanted.items():
+            waiters = self._to_read.pop(record)
+            if waiters[count:]:
+                self._to_read[record] = waiters[count:]
+            self._take_in(record, rows[record.key])
+            self._wake(waiters[:count])
+        if not self._to_read:
+            self.must_read.clear()
+
+    def _settle_when_durable(self, record: RecordCheckpoints) -> None:
+        durable: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.after_commit(record, durable)
+        durable.add_done_callback(lambda _: self.settle(record))
 
     def _take_in(self, record: RecordCheckpoints, rows: dict[bytes, Row]) -> None:
         record.listed = True
-        record.results.update((slot, row[0]) for slot, row in rows.items())
+        for slot, row in rows.items():
+            record.results[slot] = row[0]
         if record.fate is Fate.UNFINISHED and self._letter_slot in record.results:  # It is being replayed.
             del record.results[self._letter_slot]
             self._write(record.key, self._letter_slot, None)
@@ -211,14 +215,13 @@ class TaskCheckpoints:
         return not is_new and (self.has_others or key_of(job) in self.by_key)
 
     def _read_soon(self, record: RecordCheckpoints) -> list[Waiter]:
-        self._wanted.set()
+        self.must_read.set()
         return self._to_read.setdefault(record, [])
 
     def _write(self, key: bytes, slot: bytes, row: Row | None) -> None:
-        cache = self._state.cache
-        cache.write_cold(key, slot, row)
+        self._cache.write_cold(key, slot, row)
         self._task.touch()
-        self._task.relieve_cache(cache)
+        self._task.relieve_cache(self._cache)
 
     def _minute(self) -> int:
         """Rounded up. The disk takes rows faster if they share their time."""

@@ -5,23 +5,22 @@ their results are still stored, and the next attempt waits for them and does not
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._calls.call import Call
 from asyncstreams._calls.checkpoint_rows import Fate, RecordCheckpoints, TaskCheckpoints, Waiter
 from asyncstreams._calls.results import ResultCodec, result_codec
-from asyncstreams._calls.scope import SCOPE
+from asyncstreams._calls.scope import SCOPE, Scope
 from asyncstreams._codecs import Pending
 from asyncstreams._core.job import Job
 from asyncstreams._formats import Unreadable
-
-T = TypeVar("T")
 
 
 class Asker(Protocol):
@@ -31,20 +30,19 @@ class Asker(Protocol):
     def _met_unreadable(self, error: Unreadable) -> None: ...
 
 
-class Label(NamedTuple):
+@dataclass(slots=True)
+class Request:
+    """One use of `ctx.checkpoint`. As text, it starts the sentence of an error."""
+
     step: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"The checkpoint {self.name!r:.200} of step {self.step}"
-
-
-class Request(NamedTuple):
     name: str
     uses: int  # How often the attempt has used the name before.
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return f"The checkpoint {self.name!r:.200} of step {self.step}"
 
 
 class HandlerCheckpoints:
@@ -59,36 +57,36 @@ class HandlerCheckpoints:
         self._by_annotation: dict[Any, ResultCodec] = {}
 
     def start(self, asker: Asker, job: Job, path: bytes, request: Request) -> Coroutine[Any, Any, Any]:
-        label = Label(self._step.name, request.name)
         if not callable(request.function):
             if isinstance(request.function, Coroutine):
                 request.function.close()
-            raise UsageError(f"{label} takes a function and then its arguments. Pass it without calling it.")
-        return self._run(asker, job, path, request, self._codec_of(request.function, label), label)
+            raise UsageError(f"{request} takes a function and then its arguments. Pass it without calling it.")
+        return self._run(asker, job, path, request, self._codec_of(request))
 
-    async def _run(
-        self, asker: Asker, job: Job, path: bytes, request: Request, codec: ResultCodec, label: Label
-    ) -> Any:
+    async def _run(self, asker: Asker, job: Job, path: bytes, request: Request, codec: ResultCodec) -> Any:
         asker._require_open()
         if job.dead or not job.listed:
             raise asyncio.CancelledError
         rows: TaskCheckpoints = job.task.checkpoints
         record = rows.of(job)
-        slot = rows.slot(job, path, self._step.name, request.name, request.uses)
+        slot = rows.slot(job, path, request.step, request.name, request.uses)
         if slot in record.calls or record.must_read(slot):
             await self._find(rows, record, slot, job)
         if (value := record.results.get(slot)) is None:
-            value = await self._call(rows, record, slot, job, request, codec, label)
+            value = await self._call(rows, record, slot, job, request, codec)
         else:
             record.results[slot] = None
             self._step.checkpoints_reused += 1
         if not rows.is_durable(record):
             await self._wait(rows.after_commit, record, job)
-        try:
-            return await _when_ready(codec.decode, value, label)
-        except Unreadable as error:
-            asker._met_unreadable(error)
-            raise
+        while True:
+            try:
+                return codec.decode(value, request)
+            except Pending as pending:
+                await pending.wait()
+            except Unreadable as error:
+                asker._met_unreadable(error)
+                raise
 
     async def _find(self, rows: TaskCheckpoints, record: RecordCheckpoints, slot: bytes, job: Job) -> None:
         while True:
@@ -121,17 +119,21 @@ class HandlerCheckpoints:
         job: Job,
         request: Request,
         codec: ResultCodec,
-        label: Label,
     ) -> bytes:
         sharers = record.calls[slot] = []
         try:
             result = request.function(*request.args, **request.kwargs)
             if isawaitable(result):
                 result = await result
-            value = await _when_ready(codec.encode, result, label)
+            value = None
+            while value is None:
+                try:
+                    value = codec.encode(result, request)
+                except Pending as pending:
+                    await pending.wait()
             if job.task.closed or record.fate is Fate.FINISHED or record.calls.get(slot) is not sharers:
                 raise asyncio.CancelledError  # Nobody wants it any more.
-            rows.put(record, slot, value, label)
+            rows.put(record, slot, value, request)
             self._step.checkpoints_stored += 1
             return value
         finally:
@@ -142,30 +144,26 @@ class HandlerCheckpoints:
                 if not sharer.done():
                     sharer.set_result(None)
 
-    async def _wait(
+    def _wait(
         self, register: Callable[[RecordCheckpoints, Waiter], None], record: RecordCheckpoints, job: Job
-    ) -> None:
-        """A slow broker is no fault of the step's, so its timeout does not run meanwhile."""
+    ) -> Awaitable[None]:
         if job.task.closed:
             raise asyncio.CancelledError
         done: asyncio.Future[None] = self._loop.create_future()
         register(record, done)
         scope = SCOPE.get() if self._step.timeout else None
-        if scope is None:
-            return await done
-        scope.stop_clock()
-        try:
-            return await done
-        finally:
-            scope.start_clock()
+        return done if scope is None else _off_the_clock(scope, done)
 
-    def _codec_of(self, function: Any, label: Label) -> ResultCodec:
+    def _codec_of(self, request: Request) -> ResultCodec:
+        function = request.function
         while isinstance(function, partial):
             function = function.func
         function = getattr(function, "__func__", function)  # A bound method is a new object each time.
-        with suppress(KeyError, TypeError):
+        try:
             return self._by_function[function]
-        codec = self._codec_for(self._returned(function, label))
+        except (KeyError, TypeError):
+            pass
+        codec = self._codec_for(self._returned(function, request))
         with suppress(TypeError):
             self._by_function[function] = codec
         return codec
@@ -179,9 +177,10 @@ class HandlerCheckpoints:
         return codec
 
 
-async def _when_ready(convert: Callable[[Any, object], T], value: Any, label: Label) -> T:
-    while True:
-        try:
-            return convert(value, label)
-        except Pending as pending:
-            await pending.wait()
+async def _off_the_clock(scope: Scope, done: asyncio.Future[None]) -> None:
+    """A slow broker is no fault of the step's, so its timeout does not run meanwhile."""
+    scope.stop_clock()
+    try:
+        await done
+    finally:
+        scope.start_clock()

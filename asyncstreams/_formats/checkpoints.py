@@ -7,13 +7,13 @@ from typing import Final
 
 from asyncstreams._formats import Unreadable, check_version
 
-VERSION = 1
+VERSION: Final = 1
 LETTER_SUB: Final = b"letter"  # Of the row that says that the record became a dead letter.
 
-_RECORD_KEY = struct.Struct(">BIq16s")
-_NONE = bytes((VERSION, 0))
-_SOME = bytes((VERSION, 1))
-OVERHEAD = _RECORD_KEY.size + 16 + len(_SOME)
+_RECORD_KEY: Final = struct.Struct(">BIq16s")
+_NONE: Final = bytes((VERSION, 0))
+_SOME: Final = bytes((VERSION, 1))
+OVERHEAD: Final = _RECORD_KEY.size + 16 + len(_SOME)
 
 
 def record_key(topic: str, offset: int, record_id: bytes) -> bytes:

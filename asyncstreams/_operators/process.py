@@ -216,7 +216,8 @@ class LiveContext(Context[Any]):
             self._uses = {}
         uses = self._uses.get(name, 0)
         self._uses[name] = uses + 1
-        return checkpoints.start(self, self._job, self._item.path, Request(name, uses, fn, args, kwargs))
+        request = Request(self._step.name, name, uses, fn, args, kwargs)
+        return checkpoints.start(self, self._job, self._item.path, request)
 
     def _require_open(self) -> None:
         if not self._open:

@@ -3,10 +3,11 @@
 A record stays away if an operator moves its offset on, or a deploy without checkpoints finishes it.
 """
 
-from asyncstreams._calls.checkpoint_rows import RECORDS_A_READ, TaskCheckpoints, key_of
+from asyncstreams._calls.checkpoint_rows import TaskCheckpoints, key_of
 from asyncstreams._core.task import Task
 from asyncstreams._formats.rows import CHECKPOINT, LETTER
 from asyncstreams._state.local import LocalState
+from asyncstreams._task.checkpoint_reads import RECORDS_A_READ
 from asyncstreams._task.context import WorkerContext
 
 _DAY = 86_400_000

@@ -20,6 +20,7 @@ from asyncstreams._state.local import LocalState
 from asyncstreams._task.background import Background
 from asyncstreams._task.cancelling import Cancelling, Conclude
 from asyncstreams._task.checkpoint_expiry import CheckpointExpiry
+from asyncstreams._task.checkpoint_reads import keep_reading
 from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.copartition import CopartitionCheck
 from asyncstreams._task.failures import FailurePolicy
@@ -232,9 +233,9 @@ class TaskDriver:
     def _open_checkpoints(self, state: LocalState, commits: Committing) -> TaskCheckpoints:
         store = state.cache.stores[CHECKPOINTS.encode()]
         resume = self._capacity.runners.scheduler.resume
-        checkpoints = TaskCheckpoints(self.task, state, store, commits, resume, self._context.environment.wall)
+        checkpoints = TaskCheckpoints(self.task, state.cache, store, commits, resume, self._context.environment.wall)
         self.task.checkpoints = checkpoints
-        self.background.start(checkpoints.keep_reading())
+        self.background.start(keep_reading(checkpoints, state))
         self.background.start(CheckpointExpiry(self._context, self.task, state, checkpoints).run())
         return checkpoints
 

@@ -70,6 +70,7 @@ async def test_a_restart_repeats_no_durable_call(crash):
     await restart_between_two_calls(crash)
 
 
+@pytest.mark.plain
 async def test_the_checker_catches_a_worker_that_does_not_look_for_checkpoints(monkeypatch):
     monkeypatch.setattr(TaskCheckpoints, "_may_have_rows", lambda *_: False)
     with pytest.raises(Broken, match="DurableOnce"):
