@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from asyncstreams import Limit, Reject, Topology, UsageError
+from asyncstreams import Hopping, Limit, Reject, Topology, UsageError
 from asyncstreams.testing import Harness
 from tests.checkpoints.rig import Paid, stored
 from tests.flow.rig import outputs, send_all
@@ -131,3 +131,23 @@ async def test_an_app_without_checkpoints_has_no_topic_for_them():
 def test_a_step_with_the_option_needs_a_name():
     with pytest.raises(UsageError, match="needs name="):
         Topology("app").source("in", value=int).map(Paid().call, checkpoint=True)
+
+
+async def test_each_final_window_has_its_own_checkpoint_and_keeps_it_through_a_crash():
+    paid, up = Paid(), asyncio.Event()
+
+    async def later(value):
+        await up.wait()
+        return value
+
+    topology = Topology("app")
+    windows = topology.source("in", value=int).window(Hopping(10, 5)).count(name="count").final()
+    windows.map(paid.call, checkpoint=True, name="paid").map(later).sink("out")
+    async with Harness(topology) as harness:
+        await harness.send("in", 0, "k", timestamp=1_700_000_001_000)
+        await harness.send("in", 0, "later", timestamp=1_700_000_100_000)
+        await harness.restart(crash=True)
+        up.set()
+        await harness.advance(1)
+        assert outputs(harness) == [1, 2]
+        assert stored(harness._cluster) == 0
