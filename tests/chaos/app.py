@@ -1,8 +1,10 @@
 """The app under fire: async steps and state on both sides of a repartition, and windows behind it, exactly once."""
 
 import asyncio
+import json
 import os
 import random
+import time
 from collections import Counter
 from contextlib import nullcontext
 
@@ -18,6 +20,7 @@ TEAMS = 1250
 GROUP, SOURCE, REPARTITION = "chaos", "in", "chaos.by-team.repartition"
 SINKS = ("by-key", "by-team")
 WINDOWS, LATE = "windows", "late"
+PAID = 50  # One record in so many makes a checkpoint.
 SAMPLE = 5  # One record in so many is counted in a window.
 
 
@@ -42,8 +45,21 @@ async def call_out(id: int, step: str) -> None:
         await asyncio.sleep(random.uniform(0.3, 1.5) if random.random() < 0.001 else random.uniform(0, 0.01))
 
 
+async def charge(id: int) -> int:
+    with noted(f"{os.environ[JOURNAL]}-charges", id, "charge"):
+        return random.getrandbits(62)
+
+
+async def pay_once(id: int, ctx: Context[Result]) -> None:
+    result = await ctx.checkpoint("charge", charge, id)
+    with open(f"{os.environ[JOURNAL]}-receipts", "ab", buffering=0) as file:
+        file.write(json.dumps([id, "charge", result, time.time()]).encode() + b"\n")
+
+
 async def sum_by_key(record: Record[str, int], ctx: Context[Result]) -> None:
     last = ctx.state(checksums).get(Result(0, 0, 0))
+    if record.value % PAID == 0:
+        await pay_once(record.value, ctx)
     await call_out(record.value, "by-key")
     result = Result(record.value, fold(last.checksum, record.value), last.count + 1)
     ctx.state(checksums).set(result)
@@ -89,7 +105,8 @@ def total_of(window: Windowed[list[int]]) -> list[int]:
 size = int(os.environ.get(SLICE, 1))
 start = int(os.environ.get(EPOCH, 0)) // size * size
 topology = Topology(GROUP, guarantee="exactly_once")
-summed = topology.source(SOURCE, value=int, timestamp=lambda id: start + id).process(sum_by_key, stores=[checksums])
+source = topology.source(SOURCE, value=int, timestamp=lambda id: start + id)
+summed = source.process(sum_by_key, stores=[checksums], checkpoint=True, name="sum_by_key")
 summed.sink("by-key")
 teams = summed.key_by(team_of, name="by-team").map(look_up)
 teams.process(sum_by_team, stores=[team_checksums, team_counts]).sink("by-team")

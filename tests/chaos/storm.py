@@ -22,6 +22,7 @@ from tests.support.elections import elect_other_leaders, live_nodes
 from tests.support.outsider import Outsider, eventually
 from tests.support.processes import read_journal
 from tests.support.quotas import quota
+from tests.support.receipts import DurableOnce, Receipt
 
 WORKER_FAULTS = ["kill", "kill", "wipe", "wipe", "freeze", "freeze", "terminate"]
 BROKER_FAULTS = ["restart broker", "freeze broker"]
@@ -238,6 +239,14 @@ class Storm:
         History(inputs, calls).check(KeyOrder())
         reruns = len(calls) - len({(call.id, call.step) for call in calls})
         self._say(f"{len(outputs):,} outputs are exact. Of {len(calls):,} sampled calls, {reruns:,} were reruns.")
+        self._judge_checkpoints()
+
+    def _judge_checkpoints(self):
+        lines = (self._directory / "journal-receipts").read_text().splitlines()
+        receipts = [Receipt(*json.loads(line)) for line in lines]
+        History(calls=read_journal(self._directory / "journal-charges")).check(DurableOnce(receipts, zombies=True))
+        paid = len({receipt.id for receipt in receipts})
+        self._say(f"{paid:,} checkpoints kept their results, and {len(receipts) - paid:,} were read again.")
 
     def _judge_windows(self):
         if late := self._kafka.read(LATE):
