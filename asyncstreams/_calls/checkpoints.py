@@ -7,6 +7,7 @@ their results are still stored, and the next attempt waits for them and does not
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable
@@ -34,15 +35,26 @@ class Asker(Protocol):
 class Request:
     """One use of `ctx.checkpoint`. As text, it starts the sentence of an error."""
 
+    asker: Asker
     step: str
     name: str
-    uses: int  # How often the attempt has used the name before.
+    full_name: str  # With those of the checkpoints that it is inside.
+    uses: int  # How often the attempt has used that before.
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
     def __str__(self) -> str:
         return f"The checkpoint {self.name!r:.200} of step {self.step}"
+
+
+_INSIDE: ContextVar[Request | None] = ContextVar("asyncstreams.checkpoint", default=None)
+
+
+def enclosing(asker: object) -> Request | None:
+    """The checkpoint of this attempt whose function is running here."""
+    request = _INSIDE.get()
+    return request if request is not None and request.asker is asker else None
 
 
 class HandlerCheckpoints:
@@ -56,20 +68,20 @@ class HandlerCheckpoints:
         self._by_function: WeakKeyDictionary[Any, ResultCodec] = WeakKeyDictionary()
         self._by_annotation: dict[Any, ResultCodec] = {}
 
-    def start(self, asker: Asker, job: Job, path: bytes, request: Request) -> Coroutine[Any, Any, Any]:
+    def start(self, job: Job, path: bytes, request: Request) -> Coroutine[Any, Any, Any]:
         if not callable(request.function):
             if isinstance(request.function, Coroutine):
                 request.function.close()
             raise UsageError(f"{request} takes a function and then its arguments. Pass it without calling it.")
-        return self._run(asker, job, path, request, self._codec_of(request))
+        return self._run(job, path, request, self._codec_of(request))
 
-    async def _run(self, asker: Asker, job: Job, path: bytes, request: Request, codec: ResultCodec) -> Any:
-        asker._require_open()
+    async def _run(self, job: Job, path: bytes, request: Request, codec: ResultCodec) -> Any:
+        request.asker._require_open()
         if job.dead or not job.listed:
             raise asyncio.CancelledError
         rows: TaskCheckpoints = job.task.checkpoints
         record = rows.of(job)
-        slot = rows.slot(job, path, request.step, request.name, request.uses)
+        slot = rows.slot(job, path, request.step, request.full_name, request.uses)
         if slot in record.calls or record.must_read(slot):
             await self._find(rows, record, slot, job)
         if (value := record.results.get(slot)) is None:
@@ -85,7 +97,7 @@ class HandlerCheckpoints:
             except Pending as pending:
                 await pending.wait()
             except Unreadable as error:
-                asker._met_unreadable(error)
+                request.asker._met_unreadable(error)
                 raise
 
     async def _find(self, rows: TaskCheckpoints, record: RecordCheckpoints, slot: bytes, job: Job) -> None:
@@ -121,6 +133,7 @@ class HandlerCheckpoints:
         codec: ResultCodec,
     ) -> bytes:
         sharers = record.calls[slot] = []
+        outside = _INSIDE.set(request)
         try:
             result = request.function(*request.args, **request.kwargs)
             if isawaitable(result):
@@ -143,6 +156,7 @@ class HandlerCheckpoints:
             for sharer in sharers:
                 if not sharer.done():
                     sharer.set_result(None)
+            _INSIDE.reset(outside)
 
     def _wait(
         self, register: Callable[[RecordCheckpoints, Waiter], None], record: RecordCheckpoints, job: Job
@@ -163,7 +177,11 @@ class HandlerCheckpoints:
             return self._by_function[function]
         except (KeyError, TypeError):
             pass
-        codec = self._codec_for(self._returned(function, request))
+        annotation = self._returned(function, request)
+        try:
+            codec = self._codec_for(annotation)
+        except UsageError as error:
+            raise UsageError(f"{request} cannot be stored. {error}") from None
         with suppress(TypeError):
             self._by_function[function] = codec
         return codec

@@ -47,7 +47,7 @@ TRUTH = ResultCodec("bool", lambda result: b"" if result else None, lambda data:
 def result_codec(annotation: Any, group: str, step: str) -> ResultCodec:
     """A serde sees a topic for each type, since a registry would hold two types of one subject against each other."""
     kind = re.sub(r"[^\w.]+", "-", type_name(take_apart(annotation).base), flags=re.ASCII)
-    codec = exact_codec(annotation, f"{group}.{step}.{kind}.checkpoints", "Its result")
+    codec = exact_codec(annotation, f"{group}.{step}.{kind}.checkpoints", f"A checkpoint's result in step {step}")
 
     def dump(result: Any) -> bytes | None:
         if result is None and not codec.nullable:

@@ -31,6 +31,11 @@ def sub(step: str, name: str, count: int, item: bytes) -> bytes:
     return blake2b(b"%s %d %d %s%s" % (step.encode(), count, len(text), text, item), digest_size=16).digest()
 
 
+def nested(outer: str, count: int, name: str) -> str:
+    """The name of a checkpoint inside another. Skipping the outer one must not change the counts of those after it."""
+    return f"{outer}\0{count}\0{name}"
+
+
 def encode_result(data: bytes | None) -> bytes:
     return _NONE if data is None else _SOME + data
 

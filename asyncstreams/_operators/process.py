@@ -14,11 +14,12 @@ from asyncstreams._api.durations import MAX_TIME, epoch_ms, looks_like_seconds, 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import Timer, header_pairs
 from asyncstreams._api.store import Store
-from asyncstreams._calls.checkpoints import HandlerCheckpoints, Request
+from asyncstreams._calls.checkpoints import HandlerCheckpoints, Request, enclosing
 from asyncstreams._codecs import detached, state_codec
 from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._core.timers import Due
 from asyncstreams._formats import Unreadable, names, rows
+from asyncstreams._formats.checkpoints import nested
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
@@ -161,8 +162,7 @@ class LiveContext(Context[Any]):
         return self._job.id(self._item.path).hex()
 
     def emit(self, value: Any, headers: Any = None) -> None:
-        if not self._open:
-            raise self._closed()
+        self._require_changeable()
         branch = b"%s%d" % (self._step.tag, len(self._emitted)) if self._emitted else self._step.first_branch
         child = self._item.child(detached(value), branch)
         if headers:
@@ -214,10 +214,21 @@ class LiveContext(Context[Any]):
             raise UsageError(f"ctx.checkpoint takes a name as text and then a function, not {name!r:.80}")
         if self._uses is None:
             self._uses = {}
-        uses = self._uses.get(name, 0)
-        self._uses[name] = uses + 1
-        request = Request(self._step.name, name, uses, fn, args, kwargs)
-        return checkpoints.start(self, self._job, self._item.path, request)
+        outer = enclosing(self)
+        full_name = name if outer is None else nested(outer.full_name, outer.uses, name)
+        uses = self._uses.get(full_name, 0)
+        self._uses[full_name] = uses + 1
+        request = Request(self, self._step.name, name, full_name, uses, fn, args, kwargs)
+        return checkpoints.start(self._job, self._item.path, request)
+
+    def _require_changeable(self) -> None:
+        if not self._open:
+            raise self._closed()
+        if self._uses is not None and (outer := enclosing(self)) is not None:
+            raise UsageError(
+                f"{outer} emits, or changes state or a timer. That would be lost whenever its stored result is used. "
+                "Return what is needed, and make the change in the handler."
+            )
 
     def _require_open(self) -> None:
         if not self._open:
@@ -234,8 +245,7 @@ class LiveContext(Context[Any]):
 
     def _timer(self, name: object) -> tuple[StoreInfo, bytes]:
         store = self._step.timers
-        if not self._open:
-            raise self._closed()
+        self._require_changeable()
         if store is None:
             raise UsageError(f"Step {self._step.name} uses timers. Give it process(..., on_timer=..., name=...).")
         if not isinstance(name, str) or len(name.encode()) > rows.MAX_SUB_BYTES:
@@ -282,8 +292,7 @@ class _LiveValue(KeyValue[Any]):
         return self
 
     def _write(self, row: Row | None) -> None:
-        if not self._context._open:
-            raise self._context._closed()
+        self._context._require_changeable()
         state_of(self._job)
         if row is not None:
             check_size(self._job, self._store, self._store.prefix, row[0])

@@ -1,20 +1,22 @@
 """`ctx.checkpoint`."""
 
 import asyncio
+import re
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 
 import pytest
 
-from asyncstreams import RecordError, Reject, Retry, Topology, UsageError
+from asyncstreams import RecordError, Reject, Retry, Store, Topology, UsageError
 from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
 from asyncstreams.testing import Harness
 from tests.checkpoints.rig import Paid, handling, stored
-from tests.flow.rig import outputs, send_all
+from tests.flow.rig import dead, outputs, send_all
 from tests.support.checkers import Broken
 
 RETRY = Retry(None, delay=1, max_delay=1, jitter=0)
+TOTAL = Store("total", int)
 
 
 @dataclass
@@ -112,6 +114,47 @@ async def test_a_checkpoint_that_a_later_attempt_adds_disturbs_no_other():
         await harness.send("in", 0)
         await harness.advance(2)
         assert outputs(harness) == [[2, 1]]
+
+
+async def test_skipping_a_checkpoint_does_not_give_the_results_inside_it_to_later_ones():
+    paid = Paid()
+
+    async def outer(ctx) -> int:
+        return await ctx.checkpoint("tool", paid.call, "inner")
+
+    async def handle(record, ctx):
+        results = [await ctx.checkpoint("outer", outer, ctx), await ctx.checkpoint("tool", paid.call, "later")]
+        if ctx.attempt == 1:
+            raise OSError
+        ctx.emit(results)
+
+    async with Harness(handling(handle, retry=RETRY)) as harness:
+        await harness.send("in", 0)
+        await harness.advance(2)
+        assert outputs(harness) == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda ctx: ctx.emit(1), lambda ctx: ctx.state(TOTAL).set(1), lambda ctx: ctx.schedule("soon", after=1)],
+)
+async def test_an_effect_that_a_stored_result_would_lose_is_refused_but_one_beside_the_call_is_not(change):
+    async def call(ctx, inside) -> None:
+        await asyncio.sleep(2)
+        if inside:
+            change(ctx)
+
+    async def handle(record, ctx):
+        calling = asyncio.ensure_future(ctx.checkpoint("it", call, ctx, record.value))
+        await asyncio.sleep(1)
+        change(ctx)
+        await calling
+
+    async with Harness(handling(handle, stores=[TOTAL], on_timer=lambda timer, ctx: None)) as harness:
+        await send_all(harness, [0, 1])
+        await harness.advance(3)
+        assert dead(harness) == [1]
+        assert "'it' of step handle emits, or changes state or a timer" in harness.dead_letters[0].error
 
 
 async def test_a_failure_is_not_stored_and_the_call_beside_it_is_not_wasted():
@@ -286,8 +329,7 @@ async def test_a_result_that_cannot_be_stored_is_its_records_error_and_is_not_pa
         assert outputs(harness) == [0]
         [letter] = harness.dead_letters
         assert letter.attempts == 1
-        with pytest.raises(AssertionError, match=complaint):
-            raise AssertionError(letter.error)
+        assert re.search(complaint, letter.error)
 
 
 async def test_a_stored_result_of_another_type_stops_the_app_even_if_the_handler_catches_that():

@@ -168,6 +168,7 @@ def derived_names():
         "key of a record's checkpoints": checkpoints.record_key("orders", 42, ID).hex(),
         "key of a timer's checkpoints": checkpoints.timer_key(ID).hex(),
         "sub of a checkpoint": checkpoints.sub("resolve", "plan", 1, b"/split:2").hex(),
+        "name of a checkpoint inside another": checkpoints.nested("plan", 1, "tool"),
         "sub of a dead letter with checkpoints": shown(checkpoints.LETTER_SUB),
         "replay": names.replay("shop", "orders"),
         "replayed": names.replayed("shop"),
