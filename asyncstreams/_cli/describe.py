@@ -123,6 +123,7 @@ def _notes(node: Node) -> str:
         notes += [f"order {entry.order}"] if entry.order != "key" else []
         notes += [f"idle {entry.idle:g} s"] if entry.idle else []
         notes += ["parks on overflow"] if entry.park else []
+        notes += [f"supersedes {entry.supersede} records"] if entry.supersede else []
     return ", ".join(notes)
 
 

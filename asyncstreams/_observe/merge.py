@@ -28,6 +28,7 @@ _STEP_SUMS = (
     "given_up",
     "late",
     "missed",
+    "superseded",
     "checkpoints_stored",
     "checkpoints_reused",
     "rate",

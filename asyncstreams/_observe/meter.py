@@ -13,7 +13,17 @@ from asyncstreams._plan import Node, Stage
 from asyncstreams._worker.worker import Worker
 
 _WINDOW = 5
-_COUNTERS = ("done", "failed", "retried", "given_up", "late", "missed", "checkpoints_stored", "checkpoints_reused")
+_COUNTERS = (
+    "done",
+    "failed",
+    "retried",
+    "given_up",
+    "late",
+    "missed",
+    "superseded",
+    "checkpoints_stored",
+    "checkpoints_reused",
+)
 
 
 class Counts(NamedTuple):
@@ -25,6 +35,7 @@ class Counts(NamedTuple):
     given_up: int = 0
     late: int = 0
     missed: int = 0
+    superseded: int = 0
     checkpoints_stored: int = 0
     checkpoints_reused: int = 0
     calls: int = 0

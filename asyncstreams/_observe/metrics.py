@@ -34,6 +34,7 @@ _OF_STEP = (
     ("step_given_up_total", "given_up", "Records that were dead-lettered or skipped."),
     ("step_late_total", "late", "Records that came too late for their window or join."),
     ("step_missed_total", "missed", "Records for which a join found no match."),
+    ("step_superseded_total", "superseded", "Records of a source that a newer one of their key made needless."),
     ("step_checkpoints_stored_total", "checkpoints_stored", "Results that were stored as checkpoints."),
     ("step_checkpoints_reused_total", "checkpoints_reused", "Calls that a stored result made needless."),
     ("step_running_records", "running", "Records in a call of the step."),

@@ -120,6 +120,7 @@ class StepStatus:
     given_up: int = 0
     late: int = 0
     missed: int = 0  # Records for which a join found no match.
+    superseded: int = 0  # A source's records that a newer one of their key made needless.
     checkpoints_stored: int = 0
     checkpoints_reused: int = 0  # Calls that a stored result made needless.
     rate: float = 0

@@ -44,6 +44,7 @@ def steps(worker: Worker, snapshot: JobSnapshot, now: Reading, then: Reading) ->
                 given_up=counts.given_up,
                 late=counts.late,
                 missed=counts.missed,
+                superseded=counts.superseded,
                 checkpoints_stored=counts.checkpoints_stored,
                 checkpoints_reused=counts.checkpoints_reused,
                 rate=(counts.done - before.done) / span if span else 0,

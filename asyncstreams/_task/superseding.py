@@ -131,4 +131,4 @@ def _is_running(job: Job) -> bool:
         return False
     if job.operator.carrier(job).waits_for in (Wait.CALL, Wait.TOKENS, Wait.CHECKPOINT):
         return True
-    return (job.called_at > 0 or job.underway) and job.retries_here is None
+    return not job.is_untouched and job.retries_here is None

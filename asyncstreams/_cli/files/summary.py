@@ -13,6 +13,8 @@ def summarize(worker: Worker, broker: FileBroker, lines: int, seconds: float, *,
     facts = [f"{counted(lines, 'line')} in", f"{counted(broker.printer.count, 'record')} out"]
     facts += [counted(broker.dead_letters, "dead letter")] if broker.dead_letters else []
     facts += [f"{skipped:,} skipped"] if skipped > 0 else []
+    superseded = sum(source.superseded for program in programs for source in program.sources.values())
+    facts += [f"{superseded:,} superseded"] if superseded else []
     if not complete:
         return f"Stopped early, after {seconds:.1f} s: {', '.join(facts)}."
     timings = [operator.latencies for operator in operators if isinstance(operator, Call)]
