@@ -34,10 +34,13 @@ class FairParking:
                 job.operator.apply(job, job.item.child(job.item.value, b""))
         return band_of(job.tenant_name) in self.overflowing and self._stored.fits(job)
 
-    def make_room(self, is_down_to: Callable[[float], bool]) -> None:
+    def caught_up(self, band: int) -> None:
+        self.overflowing.pop(band, None)
+
+    def make_room(self, is_enough: Callable[[], bool], is_some: Callable[[], bool]) -> None:
         """Records that would repeat a call are parked only if the others have freed next to nothing."""
-        self._park(lambda: is_down_to(1 / 2), repeat_calls=False)
-        self._park(lambda: is_down_to(7 / 8), repeat_calls=True)
+        self._park(is_enough, repeat_calls=False)
+        self._park(is_some, repeat_calls=True)
 
     def _park(self, is_enough: Callable[[], bool], *, repeat_calls: bool) -> None:
         if is_enough():

@@ -13,7 +13,16 @@ from asyncstreams._core.job import Job
 from asyncstreams._core.task import Task
 from asyncstreams._formats import rows
 from asyncstreams._formats.attempts import Waiting
-from asyncstreams._formats.rows import PARKED_KEY, PARKED_RECORD, ParkedQueue, ParkedRecord, Row, ordered
+from asyncstreams._formats.rows import (
+    BANDS,
+    PARKED_KEY,
+    PARKED_RECORD,
+    ParkedQueue,
+    ParkedRecord,
+    Row,
+    band_of,
+    ordered,
+)
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.local import LocalState
 from asyncstreams._task.cancelling import conclude_in_turn
@@ -79,7 +88,13 @@ class ParkedQueues:
         return rows.unpack_queue(row[0]) if row else None
 
     def rests_until(self, key: bytes) -> int:
-        return self._cache.keys[key].row(self._slot)[2]
+        value, _, due = self._cache.keys[key].row(self._slot)
+        return 0 if 0 < due < BANDS and due == band_of(rows.unpack_queue(value).tenant) else due
+
+    def join_band(self, key: bytes, queue: ParkedQueue) -> None:
+        """Puts a queue whose rest is over among the others of its tenant."""
+        if self.rests_until(key):
+            self._put_queue(self._cache.keys[key], queue, 0)
 
     def unsaved_keys(self) -> list[bytes]:
         """Those that may be resting though the disk does not say so."""
@@ -125,6 +140,7 @@ class ParkedQueues:
             queue.head -= 1
             self._put_record(job, queue, queue.head, floor)
         queue.waiting = waiting
+        queue.tenant = head.tenant_name or queue.tenant
         self._put_queue(state, queue, waiting.due if waiting else 0)
 
     def remove_first(self, job: Job) -> None:
@@ -183,7 +199,8 @@ class ParkedQueues:
     def _put_queue(self, state: KeyState, queue: ParkedQueue, rests_until: int) -> None:
         if rests_until:
             self._open_resting.add(state.key)
-        row = (rows.pack_queue(queue), PARKED_KEY, rests_until) if queue.head < queue.tail else None
+        due = rests_until or band_of(queue.tenant)
+        row = (rows.pack_queue(queue), PARKED_KEY, due) if queue.head < queue.tail else None
         state.put(self._store, self._slot, row)
         self._cache.commit(state, [(self._store, self._slot, None)])
         self._task.touch()

@@ -18,6 +18,7 @@ from asyncstreams._state.local import LocalState
 from asyncstreams._task.attempts import StoredAttempts
 from asyncstreams._task.background import Background
 from asyncstreams._task.context import Capacity, WorkerContext
+from asyncstreams._task.fair_parking import FairParking
 from asyncstreams._task.lane_moves import LaneMoves, must_stay
 from asyncstreams._task.long_waits import LongWaits
 from asyncstreams._task.parked_queues import ParkedQueues
@@ -35,14 +36,16 @@ class Parking:
         calls: Sequence[Call],
         superseding: Superseding | None,
         background: Background,
+        *,
+        has_tenants: bool = False,
     ) -> None:
         self.stored = stored = ParkedQueues(task, state, superseding)
         self.attempts = attempts = StoredAttempts(task.queues, calls, context.environment.wall)
         self.moves = moves = LaneMoves(capacity, task, stored, attempts)
         self.loaded = moves.loaded
-        self.unparking = Unparking(context, capacity, task, state, stored, attempts, moves, self._start)
+        self._fair = FairParking(stored, moves) if has_tenants else None
+        self.unparking = Unparking(context, capacity, task, state, stored, attempts, moves, self._start, self._fair)
         self._long_waits = LongWaits(capacity, task, calls, stored, attempts, moves, self.unparking)
-        self._capacity = capacity
         self._task = task
         self._search_at = 0  # After a search that freed little, the next waits for `task.finished` to reach this.
         self._crowded = asyncio.Event()
@@ -72,7 +75,10 @@ class Parking:
         if self.attempts.unclaimed and job.record is not None:
             self.attempts.claim(job, self.stored.input_of(job))
         if not (self.stored.count and self.stored.has_queue(job)):
-            return False
+            if self._fair is None or self._task.lanes.is_busy(job.lane) or not self._fair.turns_away(job):
+                return False
+            self.stored.prepend(job, [job], None)
+            return True
         if self._is_recovered(job):
             self.stored.supersede(job, None)
             self.unparking.look()
@@ -95,7 +101,7 @@ class Parking:
             self.unparking.look()
 
     def make_room(self) -> bool:
-        """Parks the longest lanes until half the buffer is free."""
+        """Parks the longest lanes, or those of the largest tenants, until half the buffer is free."""
         task = self._task
         if any(queue.recovering for queue in task.queues):
             return True  # It may park nothing before all that was unfinished is back. That fitted before.
@@ -110,16 +116,22 @@ class Parking:
                 now <= then * share for now, then in zip((used.records, used.size, used.state), before, strict=True)
             ]
 
-        lanes = [(self._first_to_park(lane), lane) for lane in self.moves.lanes(loaded=False)]
-        for first, lane in sorted(lanes, key=lambda pair: pair[0] - len(pair[1])):
-            if all(is_down_to(1 / 2)):
-                break
-            if any(job.record is not None for job in lane[first:]):  # A tick alone would come straight back.
-                self.moves.park(lane, first)
-        self._capacity.limits.purge()
+        if self._fair is None:
+            self._park_longest(lambda: all(is_down_to(1 / 2)))
+        else:
+            self._fair.make_room(lambda: all(is_down_to(1 / 2)), lambda: any(is_down_to(7 / 8)[:2]))
+        self.moves.settle()
         if not any(is_down_to(7 / 8)[:2]):
             self._search_at = task.finished + before[0] // 8 + 1
         return task.buffer.has_room
+
+    def _park_longest(self, is_enough: Callable[[], bool]) -> None:
+        lanes = [(self._first_to_park(lane), lane) for lane in self.moves.lanes(loaded=False)]
+        for first, lane in sorted(lanes, key=lambda pair: pair[0] - len(pair[1])):
+            if is_enough():
+                break
+            if any(job.record is not None for job in lane[first:]):  # A tick alone would come straight back.
+                self.moves.park(lane, first)
 
     def _first_to_park(self, lane: list[Job]) -> int:
         return max([must_stay(lane[0]), *(at + 1 for at, job in enumerate(lane) if not self.stored.fits(job))])

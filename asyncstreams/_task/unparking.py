@@ -7,6 +7,7 @@ A lap reads those that are due, and the first that is not says how long there is
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable
 
 import anyio
@@ -17,18 +18,20 @@ from asyncstreams._core.job import Job
 from asyncstreams._core.phase import Hold, Phase
 from asyncstreams._core.task import Task
 from asyncstreams._formats import Unreadable, rows
-from asyncstreams._formats.rows import PARKED_KEY, ParkedQueue
+from asyncstreams._formats.rows import BANDS, PARKED_KEY, ParkedQueue
 from asyncstreams._state.keyed import KEY_COST
 from asyncstreams._state.local import LocalState
 from asyncstreams._task.attempts import StoredAttempts
 from asyncstreams._task.context import Capacity, WorkerContext
+from asyncstreams._task.fair_loading import FairLoading
+from asyncstreams._task.fair_parking import FairParking, first_to_leave, take_from_largest
 from asyncstreams._task.lane_moves import LaneMoves, must_stay
 from asyncstreams._task.parked_queues import ParkedQueues, Resting, stored_size
 
 TURN = 1.0  # How long a record that is still stuck keeps its room while other keys wait.
-_FIRST = (0, b"")
 _PAGE = 500
 _KEYS_A_READ = 200
+_BETWEEN_ROUNDS = 0.005  # Each record that finishes asks for another, and few of those would find room.
 _LONGEST_REST = 60.0  # The wall clock may be set meanwhile.
 
 
@@ -45,6 +48,7 @@ class Unparking:
         attempts: StoredAttempts,
         moves: LaneMoves,
         start: Callable[[Job], None],
+        fair_parking: FairParking | None,
     ) -> None:
         self.soonest: Resting | None = None  # The queue whose rest ends first, as of the last lap.
         self._loaded = moves.loaded
@@ -57,7 +61,12 @@ class Unparking:
         self._moves = moves
         self._start = start
         self._now = asyncio.get_running_loop().time
-        self._cursor = _FIRST
+        self._fair: FairLoading | None = None
+        if fair_parking is not None:
+            paused = capacity.runners.tenants.paused
+            self._fair = FairLoading(state, paused, self.room, task.lanes.is_busy, fair_parking.caught_up)
+        self._first = (0 if self._fair is None else BANDS, b"")  # With tenants, rounds read what comes before.
+        self._cursor = self._first
         self._lap_began = 0  # Queues that fall due after this wait for the next lap, or it might never end.
         self._woken: list[bytes] = []  # Keys that are due, though the disk may not say so yet.
         self._entries = 0
@@ -88,7 +97,7 @@ class Unparking:
             return 0
         return max(0, share.records // 2 + 1 - len(self._loaded))
 
-    def take_in(self, job: Job) -> bool:
+    def take_in(self, job: Job, tenant: str | None = None) -> bool:
         """Lists the job of a stored record. Says whether it is first in its lane."""
         if job.state is not None and job.key not in self._pinned:
             self._pinned[job.key] = job.state.size - KEY_COST
@@ -97,10 +106,14 @@ class Unparking:
         job.ledger = self._loaded
         job.entry = self._entries
         job.buffered = False
+        if self._fair is not None:
+            self._fair.entered(job, job.tenant_name or tenant)
         self._size += stored_size(job)
         return self._task.enlist(job)
 
     def finished(self, job: Job) -> None:
+        if self._fair is not None:
+            self._fair.left(job)
         self._stored.remove_first(job)
         self._size -= stored_size(job)
         if job.behind is None:
@@ -109,6 +122,9 @@ class Unparking:
     def drop(self, lane: list[Job], first: int) -> None:
         """Lets go of the jobs from `first` on. Their records are still stored."""
         self._size -= sum(stored_size(job) for job in lane[first:] if job.ledger is self._loaded)
+        if self._fair is not None:
+            for job in lane[first:]:
+                self._fair.left(job)
         waiting = self._moves.drop(lane, first)
         if not first:
             self._pinned_size -= self._pinned.pop(lane[0].key)
@@ -137,6 +153,8 @@ class Unparking:
             elif self.may_move:
                 async with self._loading:
                     pause = await self._load_due()
+                    if self._fair is not None:
+                        pause = min(pause, await self._go_round(self._fair))
             else:
                 pause = self.turn
             with anyio.move_on_after(pause):
@@ -167,11 +185,22 @@ class Unparking:
         await self._load(list(dict.fromkeys(woken))[: self.room()])
         is_whole = False
         while room := self.room():
-            if self._cursor == _FIRST:
+            if self._cursor == self._first:
                 self._lap_began = self._environment.wall()
                 is_whole = True
             if (due := await self._go_on(min(room, _KEYS_A_READ))) is not None and is_whole:
                 return min((due - self._environment.wall()) / 1000, max(_LONGEST_REST, self._environment.pace))
+        return self.turn
+
+    async def _go_round(self, fair: FairLoading) -> float:
+        """The same, for the tenants' queues that do not rest."""
+        before = fair.brought_back
+        await fair.go_round(self._load)
+        if not fair.held_back:
+            return self.turn if self._environment.wall() < BANDS else math.inf  # A test's clock may be that early.
+        if fair.brought_back > before:
+            return 0
+        await asyncio.sleep(_BETWEEN_ROUNDS)
         return self.turn
 
     async def _go_on(self, most: int) -> int | None:
@@ -184,7 +213,7 @@ class Unparking:
         if len(dues) == most:
             self._cursor = (found[-1][0], found[-1][1] + b"\0")
             return None
-        self._cursor = _FIRST
+        self._cursor = self._first
         if len(found) == len(dues):
             self.soonest = None
             return MAX_TIME
@@ -196,10 +225,22 @@ class Unparking:
     def _drop_stalled(self) -> None:
         if self.room():
             return
-        for lane in self._moves.lanes(loaded=True):
-            if self._now() >= lane[0].since + TURN and (first := must_stay(lane[0])) < len(lane):
-                self.drop(lane, first)
-        self._capacity.limits.purge()
+        lanes = [lane for lane in self._moves.lanes(loaded=True) if self._now() >= lane[0].since + TURN]
+        if self._fair is None:
+            for lane in lanes:
+                self._drop_from(lane, must_stay(lane[0]))
+        else:
+            enough = self._capacity.buffer.share.records // 16
+            take_from_largest(lanes, self._drop_unstarted, lambda: self.room() > enough)
+        self._moves.settle()
+
+    def _drop_unstarted(self, lane: list[Job]) -> int:
+        return self._drop_from(lane, first_to_leave(lane[0], repeat_calls=False))
+
+    def _drop_from(self, lane: list[Job], first: int) -> int:
+        if first < len(lane):
+            self.drop(lane, first)
+        return len(lane[first:])
 
     async def _load(self, keys: list[bytes]) -> bytes | None:
         """Brings back a page of each key's queue. Returns the first key that there were no bytes left for."""
@@ -225,8 +266,10 @@ class Unparking:
         share = self._capacity.buffer.share.size
         size = float(self._size)
         now = self._environment.wall()
+        planned: Counter[str | None] = Counter()  # By tenant.
+        room = self.room()
         for key in keys:
-            if pages and size >= share / 2:
+            if pages and (size >= share / 2 or (planned and room <= 0)):
                 return pages, key
             if key not in self._state.cache.keys:
                 self.look()
@@ -234,6 +277,13 @@ class Unparking:
                 length = queue.tail - queue.head
                 by_size = share * length // (4 * len(keys) * max(1, queue.size))
                 count = max(1, min(length, _PAGE, self.room() // (2 * len(keys)), by_size))
+                if self._fair is not None:
+                    count = min(count, self._fair.allowance(queue.tenant) - planned[queue.tenant])
+                    if count <= 0:
+                        self._stored.join_band(key, queue)
+                        continue
+                    planned[queue.tenant] += count
+                    room -= count
                 pages[key] = range(queue.head, queue.head + count)
                 size += count * queue.size / length
         return pages, None
@@ -254,5 +304,5 @@ class Unparking:
         is_superseded = self._stored.supersede(job, place)
         if place == stored.head and stored.waiting and not is_superseded:
             self._attempts.recall(job, stored.waiting)
-        if self.take_in(job):
+        if self.take_in(job, stored.tenant):
             self._start(job)
