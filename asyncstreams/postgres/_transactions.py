@@ -8,6 +8,9 @@ Each transaction holds a shared advisory lock that is named after its step. That
   successor which sessions it may end. `idle_in_transaction_session_timeout` would not do: a session that stops between
   two messages of one statement counts as active.
 
+A second lock says whose transaction it is. A frozen worker's batches queue behind each other, and only the first looks
+silent, so they are all ended together. A worker never ends its own.
+
 Nothing here outlasts a transaction, so a pooler may hand the session on.
 """
 
@@ -15,6 +18,7 @@ import asyncio
 import logging
 import math
 import random
+import secrets
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -25,7 +29,8 @@ from asyncstreams import Reject, UsageError
 
 log = logging.getLogger("asyncstreams.postgres")
 
-LOCK_CLASS = 0x61737472  # "astr"
+_STEP_LOCKS = 0x61737472  # "astr"
+_WRITER_LOCKS = _STEP_LOCKS + 1
 
 # Seconds.
 LOCK_WAIT = 5.0  # After so long behind a lock, a batch looks for a frozen worker.
@@ -39,16 +44,20 @@ _BAD_DATA = ("21", "22", "23", "44", "54000", "P0001")
 
 _BEGIN = """
 SELECT set_config('lock_timeout', '{milliseconds}', true) WHERE current_setting('lock_timeout') = '0';
-SELECT pg_advisory_xact_lock{shared}({lock_class}, {lock})
+SELECT pg_advisory_xact_lock_shared({writer_locks}, {writer});
+SELECT pg_advisory_xact_lock{shared}({step_locks}, {lock})
 """
-_END_FROZEN = """
-SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity
-WHERE usename = session_user AND datname = current_database() AND wait_event_type = 'Client'
-    AND state_change < now() - make_interval(secs => $3)
-    AND pid IN (
-        SELECT pid FROM pg_locks
-        WHERE locktype = 'advisory' AND classid = $1 AND objid = $2 AND objsubid = 2 AND granted
-    )
+_END_FROZEN = f"""
+WITH sessions AS (
+    SELECT pid, writer.objid AS writer, step.objid AS step,
+        wait_event_type = 'Client' AND state_change < now() - make_interval(secs => $3) AS silent
+    FROM pg_stat_activity JOIN pg_locks writer USING (pid) JOIN pg_locks step USING (pid)
+    WHERE usename = session_user AND datname = current_database()
+        AND (writer.locktype, writer.classid, writer.objsubid) = ('advisory', {_WRITER_LOCKS}, 2)
+        AND (step.locktype, step.classid, step.objsubid) = ('advisory', {_STEP_LOCKS}, 2)
+)
+SELECT pid, pg_terminate_backend(pid) FROM sessions
+WHERE step = $1 AND writer IN (SELECT writer FROM sessions WHERE step = $1 AND writer <> $2 AND silent)
 """
 
 Work = Callable[[asyncpg.Connection], Awaitable[None]]
@@ -69,6 +78,7 @@ class Transactions:
     def __init__(self, name: str) -> None:
         self._name = name
         self._lock = zlib.crc32(name.encode()) >> 1
+        self._writer = secrets.randbits(31)  # A program may have seeded `random`.
         self._turns_until = -math.inf
 
     async def run(self, connection: asyncpg.Connection, work: Work) -> None:
@@ -101,7 +111,9 @@ class Transactions:
         begin = _BEGIN.format(
             milliseconds=round(1000 * LOCK_WAIT),
             shared="" if alone else "_shared",
-            lock_class=LOCK_CLASS,
+            writer_locks=_WRITER_LOCKS,
+            writer=self._writer,
+            step_locks=_STEP_LOCKS,
             lock=self._lock,
         )
         transaction = connection.transaction()
@@ -116,12 +128,12 @@ class Transactions:
 
     async def _end_frozen(self, connection: asyncpg.Connection) -> None:
         try:
-            ended = await connection.fetch(_END_FROZEN, LOCK_CLASS, self._lock, SILENCE)
+            ended = await connection.fetch(_END_FROZEN, self._lock, self._writer, SILENCE)
         except asyncpg.InsufficientPrivilegeError as error:
             log.warning("%s may not end the transactions of frozen workers: %s", self._name, error)
             return
         for pid, _ in ended:
-            log.warning("Ended PostgreSQL session %d, which was silent in a transaction of %s.", pid, self._name)
+            log.warning("Ended PostgreSQL session %d, whose worker was silent in a transaction of %s.", pid, self._name)
 
 
 async def require_intact(connection: asyncpg.Connection, name: str) -> None:

@@ -121,6 +121,23 @@ async def test_a_transaction_that_stands_still_is_ended_by_its_successor(shop, u
     assert await entries(sql) == [1, 2]
 
 
+async def test_a_worker_does_not_end_its_own_slow_transaction(shop, sql, monkeypatch, caplog):
+    monkeypatch.setattr(_transactions, "LOCK_WAIT", 0.02)
+    monkeypatch.setattr(_transactions, "SILENCE", 0)
+
+    async def has_waited():
+        return "has waited" in caplog.text
+
+    async def enter_slowly(connection, ids):
+        await until(has_waited)
+        await enter(connection, ids)
+
+    write = shop.once(enter_slowly, name="enter")
+    async with opened(shop):
+        await asyncio.gather(write([record(1, 1)]), write([record(1, 1)]))
+    assert await entries(sql) == [1]
+
+
 async def test_batches_that_deadlock_are_repeated(url, sql):
     shop, calls, both = Database(url, server_settings={"deadlock_timeout": "20ms"}), [], asyncio.Barrier(2)
     await sql.execute("CREATE TABLE accounts AS SELECT generate_series(1, 2) AS id, 0 AS cents")
