@@ -7,12 +7,13 @@ import tracemalloc
 
 import pytest
 
-from asyncstreams import Breaker, Limit, Record, RecordError, Reject, Retry, RetryAfter, Topology, UsageError
+from asyncstreams import Breaker, Limit, Record, RecordError, Reject, Retry, Topology, UsageError
+from asyncstreams._operators.gathering import Gathering
 from asyncstreams.monitoring import PositionFilter
 from asyncstreams.testing import Harness
-from tests.flow.rig import Spy, always, dead, only, outputs, send_all
-
-DAY = 86_400
+from tests.flow.rig import Spy, always, dead, now, only, outputs, send_all
+from tests.support.checkers import Broken, Call, History, Input
+from tests.support.parts import Gathered, WholeParts
 
 
 def three(value):
@@ -124,22 +125,47 @@ async def test_a_failing_part_stops_the_app_with_its_record_s_place():
             await send_all(harness, [1])
 
 
-async def test_a_key_stays_taken_until_the_last_cancelled_part_has_ended():
-    events = []
+async def check_parts_that_are_slow_to_end():
+    """The first part of record 1 is rejected, and the others take some seconds to be cancelled."""
+    calls, gathered = [], []
 
     async def slow_to_end(part):
-        events.append(f"start {part}")
+        value, number = divmod(part, 10)
+        started = now()
         try:
-            await asyncio.sleep(1 if part == 10 else 50)
-            raise Reject("no")
+            await asyncio.sleep(1 + number)
+            if part == 10:
+                raise Reject("no")
+            return number
+        except asyncio.CancelledError:
+            await asyncio.sleep(number)
+            raise
         finally:
-            await asyncio.sleep(part % 10)
-            events.append(f"end {part}")
+            calls.append(Call((value, number), started, now()))
 
-    async with Harness(gathering(slow_to_end)) as harness:
+    topology = Topology("flow", dead_letter="dead")
+    pairs = topology.source("in", value=int).gather(three, slow_to_end)
+    pairs.for_each(lambda pair: gathered.append(Gathered(pair[0], 3, pair[1], now())))
+    async with Harness(topology) as harness:
         await send_all(harness, [1, 2], key=lambda _: "k")
-        await harness.advance(5)
-        assert events[3:7] == ["end 10", "end 11", "end 12", "start 20"]
+        await harness.advance(10)
+    assert (dead(harness), len(gathered)) == ([1], 1)
+    History([Input(1, "k"), Input(2, "k")], calls).check(WholeParts(gathered))
+
+
+async def test_a_key_stays_taken_until_the_last_cancelled_part_has_ended():
+    await check_parts_that_are_slow_to_end()
+
+
+@pytest.mark.plain
+async def test_freeing_the_key_at_once_is_caught(monkeypatch):
+    def wind_up_at_once(self, wind_up=Gathering._wind_up):
+        self._calling.clear()
+        wind_up(self)
+
+    monkeypatch.setattr(Gathering, "_wind_up", wind_up_at_once)
+    with pytest.raises(Broken, match="WholeParts: key 'k' ran twice at once"):
+        await check_parts_that_are_slow_to_end()
 
 
 @pytest.mark.parametrize(
@@ -281,93 +307,3 @@ async def test_records_are_split_only_while_the_buffer_has_room():
         assert len(splits) < 10
         await harness.advance(40)
         assert len(outputs(harness)) == 40
-
-
-# With parking.
-
-PARK = {"overflow": "park"}
-
-
-async def test_a_long_wait_of_parts_parks_the_record_and_keeps_the_finished_parts():
-    spy = Spy(lambda part, call: OSError() if part > 10 and call == 1 else None, seconds=lambda part: part - 9)
-    async with Harness(gathering(spy, source=PARK, retry=Retry(3, delay=DAY, jitter=0))) as harness:
-        await send_all(harness, [1])
-        await harness.advance(2.5)
-        assert harness.status().partitions[0].parked == 0  # A part is still in its call.
-        await harness.advance(10)
-        partition = harness.status().partitions[0]
-        assert (partition.parked, partition.committed) == (1, 1)
-        await harness.advance(DAY)
-        assert spy.calls[3:] == [(DAY + 3, 11), (DAY + 3, 12)]
-        assert outputs(harness) == [[1, [10, 11, 12]]]
-
-
-@pytest.mark.parametrize("delay", [20, DAY])
-async def test_each_part_s_attempts_survive_restarts(delay):
-    spy = Spy(only({11, 12}, OSError()), seconds=lambda part: part - 9)
-    retry = Retry(3, delay=delay, max_delay=delay, jitter=0)
-    async with Harness(gathering(spy, source=PARK, retry=retry)) as harness:
-        await send_all(harness, [1])
-        for _ in range(2):
-            await harness.advance(8)
-            await harness.restart(crash=True)
-            await harness.advance(delay - 5)
-        await harness.advance(8)
-        assert (spy.counts["11"], spy.counts["12"]) == (3, 3)
-        assert [letter.attempts for letter in harness.dead_letters] == [3]
-
-
-async def test_records_whose_parts_are_stuck_make_room_for_others():
-    down = set(range(200))
-    spy = Spy(lambda part, call: RetryAfter(5) if part in down else None)
-    async with Harness(gathering(spy, source=PARK, settings={"buffer_records": 8})) as harness:
-        await send_all(harness, [*range(20), 50])
-        await harness.advance(20)
-        assert outputs(harness) == [[50, three(50)]]
-        down.clear()
-        await harness.advance(60)
-        assert sorted(outputs(harness)) == [[value, three(value)] for value in [*range(20), 50]]
-
-
-# With checkpoints.
-
-
-def checkpointed(spy, split=three, **options):
-    async def embed(part: int) -> int:
-        return await spy(part)
-
-    return gathering(embed, split, checkpoint=True, name="embed", **options)
-
-
-@pytest.mark.parametrize("source", [{}, PARK])
-async def test_a_crash_repeats_only_the_parts_that_had_no_checkpoint(source):
-    spy = Spy(seconds=lambda part: 10 if part == 11 else 1)
-    async with Harness(checkpointed(spy, source=source)) as harness:
-        await send_all(harness, [1])
-        await harness.advance(2)
-        await harness.restart(crash=True)
-        await harness.advance(10)
-        assert (spy.values, outputs(harness)) == ([10, 11, 12, 11], [[1, [10, 11, 12]]])
-
-
-async def test_a_parked_record_and_a_replayed_letter_keep_their_parts_checkpoints():
-    down = {12}
-    spy = Spy(only(down, OSError()))
-    async with Harness(checkpointed(spy, source=PARK, retry=Retry(2, delay=DAY, jitter=0))) as harness:
-        await send_all(harness, [1])
-        await harness.restart(crash=True)
-        await harness.advance(DAY + 1)
-        assert dead(harness) == [1]
-        down.clear()
-        await harness.replay()
-        assert (spy.values, outputs(harness)) == ([10, 11, 12, 12, 12], [[1, [10, 11, 12]]])
-
-
-async def test_a_split_into_another_number_of_parts_meets_no_old_checkpoint():
-    parts = [1, 2]
-    spy = Spy(seconds=lambda part: 10 if part == 2 else 0)
-    async with Harness(checkpointed(spy, lambda _: parts)) as harness:
-        await send_all(harness, [1])
-        parts = [3, 4, 5]
-        await harness.restart()
-        assert outputs(harness) == [[1, [3, 4, 5]]]

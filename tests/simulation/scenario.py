@@ -13,6 +13,7 @@ from asyncstreams import Breaker, Limit, Retry, Topology
 from asyncstreams._formats.partitioner import murmur2
 from tests.simulation.model import DAWN, DEAD, DUSK, Event
 from tests.simulation.paid_steps import PaidHandler, PaidStep
+from tests.simulation.part_steps import PaidParts, Parts
 from tests.simulation.service import Flaky
 from tests.simulation.steps import Batch, Call, Checksum, GlobalJoin, KeyBy, Plain, Reduce, Sink, Split, TableJoin
 from tests.simulation.timed_steps import Alarms, Sessions, SlidingWindows, StreamJoin, Timers, Windows
@@ -37,6 +38,7 @@ class Scenario:
     def __init__(self, seed):
         self._random = random = Random(f"scenario {seed}")
         self._prices = Random(f"checkpoints {seed}")
+        self._splits = Random(f"parts {seed}")
         self._names = count()
         pick = random.choice
         self.partitions = pick((1, 1, 2, 2, 3))
@@ -141,6 +143,8 @@ class Scenario:
         }
         options = {name: value for name, value in choices.items() if self._random.random() < 0.2}
         kind = Call if self.stateless else self._prices.choice((Call, Call, Call, PaidStep, PaidHandler))
+        if self._splits.random() < 0.25:
+            kind = Parts if kind is Call else PaidParts
         return kind(self._name("call"), self._poison(), options)
 
     def _plain(self):

@@ -1,7 +1,7 @@
 """The outside world that handlers call: slow, flaky, and keeping a record."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from contextvars import ContextVar
 
 from asyncstreams import RetryAfter
@@ -19,6 +19,7 @@ class Service:
     def __init__(self, random, latency, flakiness):
         self.calls = []
         self.faults = []
+        self.gathered = defaultdict(list)  # By step.
         self.receipts = []
         self._random = random
         self._latency = latency

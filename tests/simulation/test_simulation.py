@@ -15,6 +15,7 @@ from asyncstreams._broker.protocol import Committed
 from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
 from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import names, progress
+from asyncstreams._operators.gathering import Gathering
 from asyncstreams._state.cache import StateCache
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.timer_index import TimerIndex
@@ -91,6 +92,11 @@ def _tail_uncommitted(self, partition, start, end, *, committed=True, read=Memor
     return read(self, partition, start, end, committed=committed and end is not None)
 
 
+def _in_order_of_return(self, part):
+    self.values[self._started - len(self.live)] = part.item.value
+    self.end(part)
+
+
 def _plain(scenario):
     return scenario.stateless and scenario.settings["guarantee"] == "at_least_once"
 
@@ -143,6 +149,7 @@ BUGS = {
         *(TaskCheckpoints, "is_durable", lambda *_: True),
         lambda s: _has(s, "PaidStep", "PaidHandler") and _crashes(s),
     ),
+    "gathering results as they return": (Gathering, "finish", _in_order_of_return, lambda s: _has(s, "Parts")),
     "queueing a recovered record behind later ones": (
         *(Parking, "_is_recovered", lambda *_: False),
         lambda s: s.overflow == "park" and s.settings["buffer_records"] < 10 and _crashes(s) and _has(s, "Call"),

@@ -13,6 +13,7 @@ from asyncstreams import NotLocal
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._formats import names, stamps
 from tests.simulation.model import DEAD, Event, Item, Serial, in_time_order
+from tests.simulation.part_steps import Parts
 from tests.simulation.scenario import GROUP, SOURCE
 from tests.simulation.steps import Checksum, KeyBy, TableJoin
 from tests.support.checkers import (
@@ -41,6 +42,7 @@ def judge(world):
         stage = StageVerdict(world, steps, serial, topic)
         stage.check_sinks()
         stage.check_calls()
+        stage.check_parts()
         stage.check_states()
         if stage.onward:
             topic = names.repartition(GROUP, stage.onward.name)
@@ -101,6 +103,11 @@ class StageVerdict:
             if calls := [call for call in self._world.service.calls if call.step == step]:
                 inputs = [Input(item.id, item.key, item.partition, item.offset) for item in items]
                 History(inputs, calls, commits=self._commits).check(KeyOrder(), *([] if may_redo else [NoRedo()]))
+
+    def check_parts(self):
+        for step in self._steps:
+            if isinstance(step, Parts):
+                step.check(self._world.service, self._serial.calls[step.name])
 
     def check_states(self):
         for step in _lasting_stores(self._steps):
