@@ -248,6 +248,9 @@ class Broker(Protocol):
         Here and in `committed`, a node that is cut off from its cluster is not believed, if it knows of any other.
         """
 
+    async def offsets_at(self, partitions: Collection[Partition], timestamp: int) -> dict[Partition, int]:
+        """The first offset whose record has that timestamp or a later one, or else the committed end."""
+
     async def committed(
         self, partitions: Collection[Partition], *, settled: bool = False
     ) -> dict[Partition, Committed]:
@@ -255,6 +258,9 @@ class Broker(Protocol):
 
         With `settled`, there is no answer while a transaction holds an offset of one of the partitions.
         """
+
+    async def set_committed(self, offsets: Mapping[Partition, Committed]) -> None:
+        """Commits from outside the group. Raises `Refused` while it has members."""
 
     async def group_members(self) -> int:
         """How many members the group has."""

@@ -1,19 +1,17 @@
 """`asyncstreams replay`: sends dead letters back to their stages, or lists them."""
 
 import argparse
-import re
 import sys
 from collections.abc import Callable
-from datetime import datetime
 from random import Random
 
-from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import DeadLetter
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
+from asyncstreams._cli.times import START, moment
 from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings
 from asyncstreams._environment import wall
@@ -22,26 +20,28 @@ from asyncstreams._task.failures import show_key
 from asyncstreams._topics.internal import InternalTopics
 from asyncstreams._topics.replay import Replay
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
 
 def add_command(subparsers: Commands) -> None:
     about = "Sends dead letters back to the app, each at most once. The app may be running or not."
     parser = subparsers.add_parser("replay", help="run dead letters again", description=about)
     parser.add_argument("--dry-run", action="store_true", help="list the letters, and send none")
+    add_filters(parser)
+    add_app_arguments(parser)
+    parser.set_defaults(handler=replay)
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
     filters = parser.add_argument_group("filters", "A letter must pass every flag. One that is repeated means any of.")
     filters.add_argument("--step", action="append", help="the step that gave the record up")
     filters.add_argument("--key", action="append", help="the record's key, as text")
     filters.add_argument("--topic", action="append", help="the topic that the record came from")
     filters.add_argument("--error", action="append", metavar="TEXT", help="part of the error, in any case")
     filters.add_argument("--since", metavar="WHEN", help="given up since then: 90s, 15m, 2h, 7d or an ISO 8601 time")
-    add_app_arguments(parser)
-    parser.set_defaults(handler=replay)
 
 
 def replay(args: argparse.Namespace) -> int:
-    since = _moment(args.since) if args.since is not None else 0
-    complete(_replay(*compile_app(args), _filter(args), since, dry_run=args.dry_run))
+    since = since_of(args)
+    complete(_replay(*compile_app(args), letter_filter(args), since, dry_run=args.dry_run))
     return CLEAN
 
 
@@ -67,7 +67,7 @@ async def _replay(
         await broker.close()
 
 
-def _filter(args: argparse.Namespace) -> Callable[[DeadLetter], bool]:
+def letter_filter(args: argparse.Namespace) -> Callable[[DeadLetter], bool]:
     keys = [key.encode(errors="surrogateescape") for key in args.key or ()]
 
     def passes(letter: DeadLetter) -> bool:
@@ -81,16 +81,8 @@ def _filter(args: argparse.Namespace) -> Callable[[DeadLetter], bool]:
     return passes
 
 
-def _moment(text: str) -> int:
-    """Epoch milliseconds. A time without a zone is local."""
-    if ago := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd])", text):
-        return wall() - round(float(ago[1]) * _SECONDS[ago[2]] * 1000)
-    try:
-        return round(datetime.fromisoformat(text).timestamp() * 1000)
-    except (ValueError, OverflowError):
-        raise UsageError(
-            f"--since takes an age such as 2h, or a time such as 2030-01-31T09:00Z, not {text!r}."
-        ) from None
+def since_of(args: argparse.Namespace) -> int:
+    return START if args.since is None else moment(args.since, "--since")
 
 
 def _line(letter: DeadLetter) -> str:

@@ -7,25 +7,26 @@ and the manifest goes last, so that a second run still knows what an interrupted
 
 import argparse
 import shutil
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from asyncstreams._api.errors import AsyncStreamsError, UsageError
+from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Broker
+from asyncstreams._cli.asking import ask, refuse_while_running
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
 from asyncstreams._cli.topics import internal_topics, outside_topics
-from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import Unreadable, names
 from asyncstreams._plan import Plan
 from asyncstreams._topics.internal import read_manifest
 from asyncstreams._topics.layout import Layout
+
+_UNTOUCHED = "Nothing was deleted"
 
 
 def add_command(subparsers: Commands) -> None:
@@ -44,7 +45,7 @@ def reset(args: argparse.Namespace) -> int:
     print("".join(f"  the topic {topic}\n" for topic in topics), end="")
     print("".join(f"  the folder {folder}\n" for folder in folders), end="", flush=True)
     if not args.yes:
-        _ask()
+        ask("reset", _UNTOUCHED)
     try:
         complete(_delete(settings, topics, folders))
     except KeyboardInterrupt:
@@ -53,20 +54,11 @@ def reset(args: argparse.Namespace) -> int:
     return CLEAN
 
 
-def _ask() -> None:
-    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if not (answer := sys.stdin.readline() if sys.stdin else ""):
-        print(file=sys.stderr)
-        raise UsageError("Nothing was deleted, since nobody answered. To reset from a script, add --yes.")
-    if answer.strip().lower() not in ("y", "yes"):
-        raise AsyncStreamsError("Nothing was deleted.")
-
-
 async def _survey(plan: Plan, settings: Settings) -> list[str]:
     broker = KafkaBroker(settings)
     try:
         await broker.start()
-        await _refuse_while_running(broker, settings)
+        await refuse_while_running(broker, settings, _UNTOUCHED)
         counts = await broker.topics()
         own = {*internal_topics(Layout(plan, settings, counts), settings), *await _listed(broker, settings, counts)}
     finally:
@@ -87,19 +79,11 @@ async def _listed(broker: Broker, settings: Settings, counts: Mapping[str, int])
     return [*listed, names.progress(group), names.manifest(group)] if entries else []
 
 
-async def _refuse_while_running(broker: Broker, settings: Settings) -> None:
-    if members := await broker.group_members():
-        raise AsyncStreamsError(
-            f"{settings.group} is running, with {counted(members, 'worker')}. Stop it first. A worker that was killed, "
-            f"or has an instance_id, counts for {settings.session_timeout:g} s more. Nothing was deleted."
-        )
-
-
 async def _delete(settings: Settings, topics: list[str], folders: list[Path]) -> None:
     broker, manifest = KafkaBroker(settings), names.manifest(settings.group)
     try:
         await broker.start()
-        await _refuse_while_running(broker, settings)
+        await refuse_while_running(broker, settings, _UNTOUCHED)
         await broker.delete_group()
         try:
             _delete_folders(folders)

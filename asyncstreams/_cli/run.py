@@ -9,7 +9,10 @@ from pathlib import Path
 from asyncstreams import _app
 from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.protocol import Unavailable
+from asyncstreams._cli.daily.history import run_history
 from asyncstreams._cli.exits import CLEAN
+from asyncstreams._cli.files.broker import FileBroker
+from asyncstreams._cli.files.feeder import feeders_of
 from asyncstreams._cli.files.inputs import STDIN, Sources, open_inputs, path_of
 from asyncstreams._cli.files.session import Session
 from asyncstreams._cli.loading import add_app_arguments, compile_app
@@ -19,6 +22,7 @@ from asyncstreams._cli.process import complete, tune_collector
 from asyncstreams._cli.progress import show_progress
 from asyncstreams._cli.reload import Reloader
 from asyncstreams._cli.stopping import Stopper
+from asyncstreams._cli.times import FORMS, stretch
 from asyncstreams._cli.workers import Supervisor
 from asyncstreams._config.settings import positive
 
@@ -42,6 +46,9 @@ def add_command(subparsers: Commands) -> None:
     files.add_argument(
         "--key", action="append", default=[], metavar="[TOPIC=]FIELD", help="the field of each line that is its key"
     )
+    history = parser.add_argument_group("history", "Prints the outputs, and leaves the group and its state alone.")
+    history.add_argument("--from", dest="since", metavar="TIME", help=f"{FORMS} (default: start)")
+    history.add_argument("--to", dest="until", metavar="TIME", help="the time to stop before (default: end)")
     add_log_arguments(parser)
     add_app_arguments(parser)
     parser.set_defaults(handler=run)
@@ -54,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
     if args.reload:
         folders = [Path(), Path(args.app.rpartition(":")[0]).parent]
         return complete(Reloader(args.words, folders, [Path(path_of(each)) for each in args.input]).run(stopper))
-    if args.input:
-        return _run_on_files(args, stopper)
+    if args.input or _is_history(args):
+        return _run_in_memory(args, stopper)
     try:
         return _run_on_kafka(args, stopper, workers)
     except Unavailable as error:
@@ -66,7 +73,15 @@ def run(args: argparse.Namespace) -> int:
         raise
 
 
+def _is_history(args: argparse.Namespace) -> bool:
+    return args.since is not None or args.until is not None
+
+
 def _refuse_contradictions(args: argparse.Namespace, workers: int) -> None:
+    if _is_history(args) and args.input:
+        raise UsageError("--from and --to pick records on Kafka. Leave out either them or --input.")
+    if _is_history(args) and workers > 1:
+        raise UsageError("--from and --to run in one process. Leave out either them or --workers.")
     if args.key and not args.input:
         raise UsageError("--key names a field of the lines of an --input. On Kafka, records bring their own keys.")
     if args.input and args.brokers:
@@ -92,8 +107,11 @@ def _run_on_kafka(args: argparse.Namespace, stopper: Stopper, workers: int) -> i
     return CLEAN
 
 
-def _run_on_files(args: argparse.Namespace, stopper: Stopper) -> int:
-    fixed = {"create_topics": True, "until_caught_up": False, "offset_reset": "earliest"}
+def _run_in_memory(args: argparse.Namespace, stopper: Stopper) -> int:
+    since, until = stretch(args.since, args.until)
+    fixed: dict[str, object] = {"create_topics": True, "until_caught_up": False, "offset_reset": "earliest"}
+    if _is_history(args):
+        fixed["http"] = args.http  # A live worker may have the app's own port.
     plan, settings = compile_app(args, fixed | {"commit_interval": args.commit_interval or _COMMIT_INTERVAL_ON_FILES})
     supplies = open_inputs(Sources(plan), args.input, args.key)
 
@@ -104,7 +122,12 @@ def _run_on_files(args: argparse.Namespace, stopper: Stopper) -> int:
 
     async def work() -> None:
         with tempfile.TemporaryDirectory(prefix="asyncstreams-", ignore_cleanup_errors=True) as state_dir:
-            await Session(plan, replace(settings, state_dir=state_dir), supplies).run(launched)
+            private = replace(settings, state_dir=state_dir)
+            if _is_history(args):
+                await run_history(plan, private, since, until, launched)
+            else:
+                broker = FileBroker(plan, private)
+                await Session(plan, private, broker, feeders_of(broker, plan, supplies)).run(launched)
 
     tune_collector(settings.concurrency)
     complete(work())

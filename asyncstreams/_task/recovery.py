@@ -73,7 +73,8 @@ async def recover(
             log.warning("%s %s. It must have been made again, so it is read from its start.", partition, problem)
             found = Progress(first)
         else:
-            found = await _read(broker, settings.group, partition, commit, tops[partition], feed.stage.transactional)
+            strict = feed.stage.transactional
+            found = await read_progress(broker, settings.group, partition, commit, tops[partition], strict)
             if found.offset < first:
                 skip_to(found, after_loss(settings, feed, partition, found.offset, first, end))
         if found.parked and not (feed.stage.parks and partition == partitions[0]):
@@ -147,7 +148,7 @@ def _reset(settings: Settings, partition: Partition, first: int, end: int, probl
     return first if settings.offset_reset == "earliest" else end
 
 
-async def _read(
+async def read_progress(
     broker: Broker, group: str, partition: Partition, commit: Committed, top: int, transactional: bool
 ) -> Progress:
     try:

@@ -82,6 +82,20 @@ class InternalTopics:
         made = {spec.name: counts.get(spec.name, spec.partitions) for spec in specs}
         self.layout = self._lay_out(made | await self._list())
 
+    async def create_missing(self, now: int) -> None:
+        """Makes the topics that `prepare` would. It is no deploy, so an earlier version may be running meanwhile."""
+        existing = await self._broker.topics()
+        layout = self._lay_out(existing)
+        specs = await self._specs(layout)
+        layout.check_partitions({spec.name: spec.partitions for spec in specs} | existing)
+        stored = await read_manifest(self._broker, self._group, existing)
+        if deleted := sorted(stored.keys() & {spec.name for spec in specs} - existing.keys()):
+            log.warning("These topics were deleted, and what they held is gone: %s", ", ".join(deleted))
+            # Under their old tokens, old local files would be trusted.
+            self.entries = {topic: entry for topic, entry in stored.items() if topic not in deleted}
+            await self._write_manifest(now)
+        await self.ensure(specs, existing)
+
     def token(self, topic: str) -> str:
         """What a local copy of the changelog must be marked with. Its due times include the shift."""
         token, shift = self.entries[topic].token, self.shifts.get(topic, 0)

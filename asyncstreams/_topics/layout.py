@@ -110,7 +110,7 @@ class Layout:
             if topic not in self.counts:
                 raise BrokerError(
                     f"The source topic {topic!r} does not exist on {self._settings.brokers}, or this client may not "
-                    f"see it. Sources are never created for you.{nearest(topic, self.counts)}"
+                    f"see it. `asyncstreams create` makes missing sources.{nearest(topic, self.counts)}"
                 )
 
     def check_partitions(self, counts: Mapping[str, int]) -> None:

@@ -1,5 +1,6 @@
 """`app.get`: reads committed state, which is exactly what the local disk holds."""
 
+from collections.abc import Container
 from typing import Any
 
 from asyncstreams._api.errors import NotLocal, UsageError
@@ -13,6 +14,7 @@ from asyncstreams._operators.stateful import Stateful
 from asyncstreams._plan import Node, Stage
 from asyncstreams._state.keyed import StoreInfo
 from asyncstreams._state.sqlite import Corrupt
+from asyncstreams._task.program import Program
 from asyncstreams._worker.worker import Worker
 
 
@@ -49,18 +51,28 @@ async def _in_global_table(worker: Worker, node: Node, key: Any) -> Any:
 async def _in_stage(worker: Worker, stage: Stage, name: str, key: Any) -> Any:
     program = worker.programs[stage]
     store = program.stores[name]
-    raw = store.key_codec.encode(key)
-    for _, entry in stage.entries:
-        if entry.kind == "repartition" and entry.topics[0] in worker.context.topics.canonical_topics:
-            raw = CanonicalForm(entry.key, entry.topics[0]).of(key, raw) or raw
+    raw = stored_key(stage, store, key, worker.context.topics.canonical_topics)
     rows, time = await _committed_rows(worker, stage, store, raw)
+    return value_of(program, store, rows, time)
+
+
+def stored_key(stage: Stage, store: StoreInfo, key: Any, canonical_topics: Container[str]) -> bytes:
+    raw: bytes = store.key_codec.encode(key)
+    for _, entry in stage.entries:
+        if entry.kind == "repartition" and entry.topics[0] in canonical_topics:
+            raw = CanonicalForm(entry.key, entry.topics[0]).of(key, raw) or raw
+    return raw
+
+
+def value_of(program: Program, store: StoreInfo, rows: dict[bytes, Row], time: int) -> Any:
+    """What one key's rows in the store mean at that event time."""
     for operator in program.operators.values():
         if isinstance(operator, Stateful) and operator.store is store:
             return operator.read(rows, time)
         for bound in operator.stores.values() if isinstance(operator, Process) else ():
             if bound.store is store:
                 return bound.read(rows, time)
-    raise UsageError(f"{name} is not a store or a table.")
+    raise UsageError(f"{store.name} is not a store or a table.")
 
 
 async def _committed_rows(worker: Worker, stage: Stage, store: StoreInfo, key: bytes) -> tuple[dict[bytes, Row], int]:

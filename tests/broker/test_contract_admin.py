@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from asyncstreams._broker.protocol import Committed, OutOfRange, Partition, Refused, TopicSpec
-from tests.broker.test_contract_support import becomes, outgoing, rig_on_both_brokers, values_of
+from tests.broker.test_contract_support import TIMESTAMP, becomes, outgoing, rig_on_both_brokers, values_of
 
 rig = rig_on_both_brokers()
 
@@ -115,3 +115,26 @@ async def test_a_group_that_never_existed_is_empty_and_can_be_deleted(rig):
     await rig.broker.delete_group()
     assert await rig.broker.group_members() == 0
     assert await rig.broker.committed(partitions) == {}
+
+
+async def test_offsets_at_gives_the_first_record_that_is_as_late_or_else_the_end(rig):
+    [partition] = await rig.topic(config={"retention.ms": "-1"})
+    producer = await rig.broker.producer()
+    await producer.send({partition: [(b"key", b"", TIMESTAMP + after, ()) for after in (10, 30, 20, 40)]})
+    found = [await rig.broker.offsets_at([partition], TIMESTAMP + after) for after in (0, 10, 20, 31, 41)]
+    assert [each[partition] for each in found] == [0, 0, 1, 3, 4]
+    assert await rig.broker.offsets_at([partition], -1) == {partition: 0}
+    await rig.broker.trim({partition: 2})
+    assert await rig.broker.offsets_at([partition], TIMESTAMP) == {partition: 2}
+
+
+async def test_offsets_are_set_from_outside_only_while_the_group_is_empty(rig):
+    [partition] = await rig.topic()
+    await rig.broker.set_committed({partition: Committed(2, "before")})
+    worker = await rig.alone(partition.topic)
+    with pytest.raises(Refused, match="has members"):
+        await rig.broker.set_committed({partition: Committed(5, "")})
+    assert await rig.broker.committed([partition]) == {partition: Committed(2, "before")}
+    await worker.stop()
+    await rig.broker.set_committed({partition: Committed(1, "after")})
+    assert await rig.broker.committed([partition]) == {partition: Committed(1, "after")}

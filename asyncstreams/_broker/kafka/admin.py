@@ -11,6 +11,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, Records
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.client import CoordinationType
 from aiokafka.protocol.admin import DeleteGroupsRequest
+from aiokafka.protocol.commit import OffsetCommitRequest
 
 from asyncstreams._broker.kafka import codes
 from asyncstreams._broker.kafka.calls import Backoff, call, end, spawn
@@ -25,6 +26,8 @@ from asyncstreams._broker.protocol import Committed, Partition, Refused, TopicSp
 T = TypeVar("T")
 
 _NEWS_TRAVELS = 1.0  # Seconds for which an unknown topic may be a new one that this node has yet to hear of.
+_NO_GENERATION = -1  # Kafka takes such a commit only for an empty group.
+_HAS_MEMBERS = (errors.UnknownMemberIdError.errno, errors.RebalanceInProgressError.errno)
 
 
 class Admin:
@@ -158,11 +161,35 @@ class Admin:
         attempt = partial(self._lookups.offsets, partitions, ListOffsets.LATEST, committed)
         return await self._persist(attempt, "read end offsets")
 
+    async def offsets_at(self, partitions: Collection[Partition], timestamp: int) -> dict[Partition, int]:
+        ends = await self.end_offsets(partitions, committed=True)  # First, or a record could slip in between.
+        attempt = partial(self._lookups.offsets_at, partitions, max(0, timestamp))
+        found = await self._persist(attempt, "look up offsets by time")
+        return {partition: ends[partition] if offset < 0 else offset for partition, offset in found.items()}
+
     async def committed(
         self, partitions: Collection[Partition], *, settled: bool = False
     ) -> dict[Partition, Committed]:
         attempt = partial(self._lookups.commits, partitions, settled)
         return await self._persist(attempt, f"read the offsets of group {self.group}") if partitions else {}
+
+    async def set_committed(self, offsets: Mapping[Partition, Committed]) -> None:
+        topics = [
+            (topic, [(at.number, *commit) for at, commit in offsets.items() if at.topic == topic])
+            for topic in _topics(offsets)
+        ]
+
+        async def attempt() -> None:
+            request = OffsetCommitRequest(self.group, _NO_GENERATION, "", -1, topics)
+            response = await self._link.send(await self._coordinator(), request)
+            for topic, answers in response.topics:
+                for _, code in answers:
+                    if code in _HAS_MEMBERS:
+                        raise Refused(f"Cannot set the offsets of group {self.group}: it has members.")
+                    _check(code, self.group if code == errors.GroupAuthorizationFailedError.errno else topic)
+
+        if offsets:
+            await self._persist(attempt, f"set the offsets of group {self.group}", "Read")
 
     async def group_members(self) -> int:
         async def attempt() -> int:

@@ -31,6 +31,10 @@ class Lookups:
     async def offsets(self, partitions: Collection[Partition], which: int, committed: bool) -> dict[Partition, int]:
         return _pick(partitions, await self._offsets[which, committed].ask(partitions))
 
+    async def offsets_at(self, partitions: Collection[Partition], timestamp: int) -> dict[Partition, int]:
+        """Gives -1 where no committed record is that late."""
+        return _pick(partitions, await self._list_offsets(timestamp, True, set(partitions)))
+
     async def commits(self, partitions: Collection[Partition], settled: bool) -> dict[Partition, Committed]:
         found = await self._commits[settled].ask(partitions)
         if any(partition not in found for partition in partitions):

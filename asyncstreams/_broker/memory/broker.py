@@ -230,6 +230,14 @@ class MemoryBroker:
         self._link.require_leader(partition)
         return self._cluster.end_offset(partition, committed)
 
+    async def offsets_at(self, partitions: Collection[Partition], timestamp: int) -> dict[Partition, int]:
+        def first(partition: Partition) -> int:
+            later = (record.offset for record in self._cluster.records(partition) if record.timestamp >= timestamp)
+            return next(later, self._cluster.end_offset(partition))
+
+        wanted = sorted(partitions)
+        return await self._link.request("start_offsets", lambda: {partition: first(partition) for partition in wanted})
+
     async def committed(
         self, partitions: Collection[Partition], *, settled: bool = False
     ) -> dict[Partition, Committed]:
@@ -241,6 +249,14 @@ class MemoryBroker:
             return {partition: found for partition in wanted if (found := offsets.get(partition))}
 
         return await self._link.request("committed", read)
+
+    async def set_committed(self, offsets: Mapping[Partition, Committed]) -> None:
+        def commit() -> None:
+            if self._group.members:
+                raise Refused(f"the offsets of group {self._group.name} cannot be set: it has members")
+            self._group.offsets.commit(offsets)
+
+        await self._link.request("commit", commit)
 
     async def group_members(self) -> int:
         return await self._link.request("group_members", lambda: len(self._group.members))

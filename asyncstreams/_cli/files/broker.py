@@ -11,12 +11,15 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
 
 from asyncstreams._api.errors import AsyncStreamsError
+from asyncstreams._api.record import Record
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster, Stored
 from asyncstreams._broker.protocol import Committed, Fetched, Outgoing, Partition, Producer, Refused
 from asyncstreams._cli.files.inputs import Sources
 from asyncstreams._cli.files.keys import KeyWriter
+from asyncstreams._cli.files.lines import LONGEST
 from asyncstreams._cli.files.origins import Origins
 from asyncstreams._cli.files.printer import Printer
+from asyncstreams._cli.words import printable
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import letters, names
 from asyncstreams._plan import Plan
@@ -25,9 +28,12 @@ log = logging.getLogger("asyncstreams.cli")
 
 
 class FileBroker(MemoryBroker):
-    def __init__(self, cluster: MemoryCluster, plan: Plan, settings: Settings) -> None:
-        super().__init__(cluster, settings)
-        self.cluster = cluster
+    as_json = True  # Whether its sources and sinks hold JSON, whatever their codecs.
+    unit = "line"  # What the summary counts as input.
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self.cluster = MemoryCluster(max_message_bytes=5 * LONGEST)
+        super().__init__(self.cluster, settings)
         self.group = settings.group
         self.sources = Sources(plan)
         self.origins = Origins()
@@ -41,7 +47,7 @@ class FileBroker(MemoryBroker):
 
     async def producer(self, transactional_id: str | None = None) -> Producer:
         if transactional_id in self._transactional_ids:
-            raise Refused("A task was restarted, which a run on files cannot survive: it keeps no changelogs.")
+            raise Refused("A task was restarted, which this kind of run cannot survive: it keeps no changelogs.")
         self._transactional_ids.update([transactional_id] if transactional_id else [])
         return _Producer(self)
 
@@ -70,10 +76,20 @@ class FileBroker(MemoryBroker):
         if topic == self._dead_letter:
             records = [record for record in records if not self._show_letter(record)]
         if records and (topic in self._sinks or not names.is_internal(self.group, topic)):
-            self.printer.add(topic, records)
+            await self._print(topic, records)
             if self._is_read_too(topic):
                 return self.store(partition, await self._rekeyed(topic, records))
         return self._dropped[partition]
+
+    async def until_fetched(self, partitions: Sequence[Partition]) -> None:
+        for partition in partitions:
+            await self.cluster.wait_fetched(self.group, partition, self.cluster.end_offset(partition))
+
+    async def _print(self, topic: str, records: Sequence[Outgoing]) -> None:
+        self.printer.add(topic, records)
+
+    def _place_of(self, record: Record[bytes | None, bytes | None]) -> str:
+        return self.origins.find(record.topic, record.offset, record.headers) or record.topic
 
     def _is_read_too(self, topic: str) -> bool:
         return topic in self.sources.named or (topic not in self._sinks and self.sources.find(topic) is not None)
@@ -82,7 +98,7 @@ class FileBroker(MemoryBroker):
         """Sinks write keys as JSON here, and the source that reads them back expects its own format."""
         if (entry := self.sources.find(topic)) is None:
             return list(records)
-        writer = KeyWriter(entry, topic)
+        writer = KeyWriter(entry.key, topic)
         try:
             return [(await writer.write(key or b"null"), value, time, headers) for key, value, time, headers in records]
         except ValueError as error:
@@ -91,9 +107,10 @@ class FileBroker(MemoryBroker):
     def _show_letter(self, record: Outgoing) -> bool:
         if (found := letters.decode(Stored(0, *record, 0))) is None:
             return False
-        letter, origin = found[1], found[1].record
-        place = self.origins.find(origin.topic, origin.offset, origin.headers) or origin.topic
-        log.warning("Dead letter from %s: step %s failed with %s", place, letter.step, " ".join(letter.error.split()))
+        letter = found[1]
+        place = self._place_of(letter.record)
+        error = printable(" ".join(letter.error.split()))
+        log.warning("Dead letter from %s: step %s failed with %s", place, letter.step, error)
         self.dead_letters += 1
         return True
 

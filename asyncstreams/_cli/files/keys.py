@@ -1,12 +1,12 @@
 """From a field of a JSON line to the bytes that a producer would have sent as the key."""
 
 import re
+from contextlib import suppress
 
 import msgspec
 
 from asyncstreams._codecs import Pending, codec_for, take_apart
 from asyncstreams._config.settings import nearest
-from asyncstreams._plan import Input
 
 _fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _text_of = msgspec.json.Decoder(str).decode
@@ -45,11 +45,11 @@ def _require_json(line: bytes) -> None:
 
 
 class KeyWriter:
-    def __init__(self, entry: Input, topic: str) -> None:
-        self._is_bytes = (base := take_apart(entry.key).base) is bytes
+    def __init__(self, annotation: object, topic: str) -> None:
+        self._is_bytes = (base := take_apart(annotation).base) is bytes
         self._is_text = self._is_bytes or base is str
-        self._decode = codec_for(entry.key, topic, is_key=True, as_json=True).decode
-        self._codec = codec_for(entry.key, topic, is_key=True)
+        self._decode = codec_for(annotation, topic, is_key=True, as_json=True).decode
+        self._codec = codec_for(annotation, topic, is_key=True)
 
     async def write(self, json: bytes) -> bytes | None:
         if json == b"null":
@@ -62,6 +62,14 @@ class KeyWriter:
             except Exception as error:
                 shown = json[:60].decode(errors="replace")
                 raise ValueError(f"The key {shown!a} does not fit the key type, {self._codec.name}: {error}") from None
+
+    async def write_typed(self, text: str) -> bytes:
+        """Takes a key from the command line, where a string has no quotes."""
+        if not self._is_text:
+            with suppress(ValueError):
+                if key := await self.write(text.encode()):
+                    return key
+        return await self.write(msgspec.json.encode(text)) or b""
 
     def _read(self, json: bytes) -> object:
         if json.endswith(b"0") and (whole := _WHOLE.fullmatch(json)):

@@ -9,13 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Outgoing
+from asyncstreams._cli.words import printable
 
 
 class Printer:
     def __init__(self) -> None:
         if sys.stdout is None:
-            raise AsyncStreamsError("Standard output is closed, and a run on files prints there.")
+            raise AsyncStreamsError("Standard output is closed, and this command prints there.")
         self.count = 0
+        self.is_terminal = sys.stdout.isatty()
         self.closed = asyncio.Event()  # Nobody reads any more.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="asyncstreams output")
         self._writing: asyncio.Future[None] | None = None
@@ -27,7 +29,11 @@ class Printer:
         shape = b'{"topic":"%s","key":%%s,"value":%%s}\n' % topic.encode()
         lines = [shape % (key or b"null", (value or b"null").replace(b"\n", b" ")) for key, value, _, _ in records]
         self.count += len(lines)
-        self._writing = self._loop.run_in_executor(self._thread, self._write, _escape_separators(b"".join(lines)))
+        self.write(b"".join(lines))
+
+    def write(self, lines: bytes) -> None:
+        safe = _escape_controls(lines) if self.is_terminal else _escape_separators(lines)
+        self._writing = self._loop.run_in_executor(self._thread, self._write, safe)
         self._writing.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def flush(self) -> None:
@@ -42,6 +48,11 @@ class Printer:
             self._loop.call_soon_threadsafe(self.closed.set)
         except OSError as error:
             raise AsyncStreamsError(f"Standard output cannot be written: {error}") from None
+
+
+def _escape_controls(data: bytes) -> bytes:
+    """JSON leaves some characters as they are that a terminal would obey."""
+    return "\n".join(map(printable, data.decode(errors="replace").split("\n"))).encode()
 
 
 def _escape_separators(data: bytes) -> bytes:

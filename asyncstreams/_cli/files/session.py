@@ -1,23 +1,20 @@
-"""One run on files: feed them, wait until all work is done, let time run out, and say what happened."""
+"""One run on files or history: feed the sources, wait until all is done, let time run out, and say what happened."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from asyncstreams import _app
 from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._api.errors import AsyncStreamsError, RecordError
-from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._cli.files.broker import FileBroker
-from asyncstreams._cli.files.feeder import Feeder
-from asyncstreams._cli.files.inputs import Supply
-from asyncstreams._cli.files.lines import LONGEST
 from asyncstreams._cli.files.printer import nobody_reads
 from asyncstreams._cli.files.summary import summarize
 from asyncstreams._cli.logs import tell
 from asyncstreams._cli.process import discard_output
 from asyncstreams._config.settings import Settings
-from asyncstreams._environment import Environment, wall
+from asyncstreams._environment import Environment
 from asyncstreams._plan import Plan
 from asyncstreams._task.lifecycle import TaskLifecycle
 
@@ -26,17 +23,24 @@ log = logging.getLogger("asyncstreams.cli")
 _LOOK_EVERY = 0.005
 
 
+class Feeding(Protocol):
+    """Fills a source, or a part of one."""
+
+    count: int
+    is_global: bool
+
+    async def run(self) -> None:
+        """Returns when its last record has been fetched."""
+
+    def end(self) -> None:
+        """Tells the tasks that no more will come."""
+
+
 class Session:
-    def __init__(self, plan: Plan, settings: Settings, supplies: list[Supply]) -> None:
-        cluster = MemoryCluster(max_message_bytes=5 * LONGEST)
-        self._broker = broker = FileBroker(cluster, plan, settings)
-        for topic in [*broker.sources.named, *(supply.topic for supply in supplies)]:
-            cluster.create_topic(topic, 1)
-        for topic in broker.sources.named.keys() - {supply.topic for supply in supplies} - set(plan.sinks):
-            log.warning("No --input feeds %s, so it is empty.", topic)
-        began = wall()
-        self._feeders = [Feeder(broker, plan, supply, began) for supply in supplies]
-        self._launch = _app.Launch(plan, settings, Environment(lambda _: broker, as_json=True))
+    def __init__(self, plan: Plan, settings: Settings, broker: FileBroker, feeders: Sequence[Feeding]) -> None:
+        self._broker = broker
+        self._feeders = feeders
+        self._launch = _app.Launch(plan, settings, Environment(lambda _: broker, as_json=broker.as_json))
         self._worker = self._launch.worker
         self._began = asyncio.get_running_loop().time()
         self._complete = False
@@ -81,8 +85,8 @@ class Session:
         await self._worker.started.wait()
         self._began = asyncio.get_running_loop().time()
         try:
-            await self._feed([feeder for feeder in self._feeders if feeder.supply.entry.kind == "global_table"])
-            await self._feed([feeder for feeder in self._feeders if feeder.supply.entry.kind != "global_table"])
+            await self._feed([feeder for feeder in self._feeders if feeder.is_global])
+            await self._feed([feeder for feeder in self._feeders if not feeder.is_global])
         except AsyncStreamsError:  # The lines before a bad one are still handled.
             for feeder in self._feeders:
                 feeder.end()
@@ -95,7 +99,7 @@ class Session:
         if any(task.timers and task.timers.wall.earliest < MAX_TIME for task in self._worker.membership.tasks()):
             log.warning("The input has ended, and timers on the wall clock that are not yet due will not fire.")
 
-    async def _feed(self, feeders: list[Feeder]) -> None:
+    async def _feed(self, feeders: list[Feeding]) -> None:
         feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
         try:
             await asyncio.gather(*feeding)

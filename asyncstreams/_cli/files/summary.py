@@ -10,7 +10,7 @@ def summarize(worker: Worker, broker: FileBroker, lines: int, seconds: float, *,
     programs = worker.programs.values()
     operators = [each for program in programs for each in (*program.operators.values(), *program.sources.values())]
     skipped = sum(operator.given_up for operator in operators) - broker.dead_letters
-    facts = [f"{counted(lines, 'line')} in", f"{counted(broker.printer.count, 'record')} out"]
+    facts = [f"{counted(lines, broker.unit)} in", f"{counted(broker.printer.count, 'record')} out"]
     facts += [counted(broker.dead_letters, "dead letter")] if broker.dead_letters else []
     facts += [f"{skipped:,} skipped"] if skipped > 0 else []
     superseded = sum(source.superseded for program in programs for source in program.sources.values())

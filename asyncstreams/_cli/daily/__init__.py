@@ -1,0 +1,1 @@
+"""The commands for everyday jobs on a cluster. None of them joins the app's group."""

@@ -1,0 +1,88 @@
+"""Carries a seek out. If the app has transactions, all of it is one, so an interrupted seek has changed nothing."""
+
+import asyncio
+import zlib
+from contextlib import aclosing
+
+from asyncstreams._api.errors import AsyncStreamsError
+from asyncstreams._broker.protocol import RECORD_OVERHEAD, Broker, Committed, Partition, Producer
+from asyncstreams._cli.asking import refuse_while_running
+from asyncstreams._cli.daily.moves import Changes, Planner
+from asyncstreams._cli.daily.reading import batches
+from asyncstreams._config.settings import Settings
+from asyncstreams._environment import wall
+from asyncstreams._formats import names, progress
+from asyncstreams._formats.progress import Progress, Spill
+from asyncstreams._task.topic_marks import TopicMarks
+from asyncstreams._topics.layout import Layout
+
+UNMOVED = "Nothing was moved"
+
+_METADATA_LIMIT = 4096
+_FENCED_AT_ONCE = 16
+
+
+async def carry_out(broker: Broker, settings: Settings, layout: Layout, planner: Planner, shown: Changes) -> None:
+    await refuse_while_running(broker, settings, UNMOVED)
+    producer = await _fence(broker, layout)
+    changes = await planner.plan(fenced=True)
+    if (changes.before, changes.parked, changes.unread) != (shown.before, shown.parked, shown.unread):
+        raise AsyncStreamsError(f"{settings.group} has made progress since the plan was shown. {UNMOVED}. Seek again.")
+    marks = TopicMarks(broker)
+    await marks.learn(list(changes.after))
+    offsets = {}
+    for partition, new in changes.after.items():
+        spiller = producer if layout.feeds[partition.topic].stage.transactional else None
+        metadata = await _metadata(broker, spiller, settings.group, partition, new, marks.of(partition))
+        offsets[partition] = Committed(new.offset, metadata)
+    if producer is None:
+        return await broker.set_committed(offsets)
+    for task in changes.parked:
+        if task in changes.after and not changes.after[task].parked:
+            await _empty(broker, producer, Partition(names.parked(settings.group, task.topic), task.number))
+    await refuse_while_running(broker, settings, UNMOVED)  # Kafka does not check this for a transaction.
+    await producer.commit(offsets)
+    await broker.committed(list(offsets), settled=True)  # So that whatever runs next sees them.
+    return None
+
+
+async def _fence(broker: Broker, layout: Layout) -> Producer | None:
+    """Ends what killed or frozen workers have left open, and gives a producer if any task has one."""
+    topics = [topic for topic in layout.inputs if layout.feeds[topic].stage.transactional]
+    ids = [names.transactional_id(layout.group, *partition) for partition in layout.partitions(topics)]
+    turns = asyncio.Semaphore(_FENCED_AT_ONCE)
+
+    async def fence(transactional_id: str) -> None:
+        async with turns:
+            await (await broker.producer(transactional_id)).close()
+
+    await asyncio.gather(*map(fence, ids[1:]))
+    return await broker.producer(ids[0]) if ids else None
+
+
+async def _metadata(
+    broker: Broker, producer: Producer | None, group: str, partition: Partition, new: Progress, mark: int
+) -> str:
+    """As in a task's own commit, finished records are forgotten for lack of room only without transactions."""
+    if producer is None:
+        return progress.encode_within(new, _METADATA_LIMIT, mark)
+    detail = progress.encode_detail(new)
+    if len(metadata := progress.encode(new, detail, mark)) <= _METADATA_LIMIT:
+        return metadata
+    store = Partition(names.progress(group), 0)
+    room = int((await broker.topic_config(store.topic))["max.message.bytes"]) - RECORD_OVERHEAD - 512
+    ends = []
+    for number, start in enumerate(range(0, len(detail), room)):
+        record = (progress.spill_key(*partition, number), detail[start : start + room], wall(), ())
+        ends.append((await producer.send({store: [record]}))[store])
+    return progress.encode(new, Spill(ends[0] - 1, ends[-1], zlib.crc32(detail)), mark)
+
+
+async def _empty(broker: Broker, producer: Producer, changelog: Partition) -> None:
+    """Writes a tombstone for every row, which workers' local files then follow."""
+    start = (await broker.start_offsets([changelog]))[changelog]
+    end = (await broker.end_offsets([changelog], committed=False))[changelog]
+    async with aclosing(batches(broker, changelog, start, end)) as reading:
+        async for records in reading:
+            if keys := {record.key for record in records if record.value is not None}:
+                await producer.send({changelog: [(key, None, wall(), ()) for key in keys]})
