@@ -14,6 +14,7 @@ __all__ = [
     "BrokerError",
     "Clients",
     "Context",
+    "Controls",
     "DeadLetter",
     "GlobalTable",
     "Hopping",
@@ -58,6 +59,7 @@ if _typing.TYPE_CHECKING:
     from asyncstreams._broker.kafka import Clients
     from asyncstreams._calls.policies import Breaker, Limit, Retry
     from asyncstreams._calls.resource import Resource, resource
+    from asyncstreams._control.controls import Controls
     from asyncstreams._graph.stream import GlobalTable, Stream, Table, WindowedStream, WindowedTable
     from asyncstreams._topology import Topology
 else:
@@ -66,6 +68,7 @@ else:
         "_app": ("App",),
         "_broker.kafka": ("Clients",),
         "_api.context": ("Context",),
+        "_control.controls": ("Controls",),
         "_api.errors": (
             "AsyncStreamsError",
             "BrokerError",

@@ -17,6 +17,7 @@ from asyncstreams._api.store import Store
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._config.extras import require
 from asyncstreams._config.settings import Settings
+from asyncstreams._control.controls import Controls
 from asyncstreams._environment import Environment
 from asyncstreams._graph.stream import GlobalTable, Table, WindowedTable
 from asyncstreams._observe import http
@@ -40,6 +41,14 @@ class App:
         self._worker = worker
         self._observer = observer
         self._replaying = asyncio.Lock()
+
+    @property
+    def control(self) -> Controls:
+        """Pauses, retries, skips and overrides, for every worker of the app. Each call returns once this one obeys."""
+        context = self._worker.context
+        return Controls(
+            self._worker.plan, context.settings, context.broker, context.environment, self._worker.controls.reach
+        )
 
     @overload
     async def get(self, store_or_table: Store[V], key: Any) -> V | None: ...

@@ -127,6 +127,8 @@ class Plan:
     stages: list[Stage]
     global_tables: list[Node]
     resources: list[Resource[Any]]
+    reference: str = "app:topology"  # How a command names the topology.
+    flags: tuple[str, ...] = ()  # What else a command needs to find this run of it.
 
     @property
     def reads_ids(self) -> bool:

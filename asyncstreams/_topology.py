@@ -1,5 +1,6 @@
 """`Topology`: an app's sources, steps and settings."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -38,6 +39,8 @@ class Topology:
             raise UsageError(f"resources= takes a list of functions decorated with @resource, not {resources!r}.")
         self._settings = parse(settings)
         self._graph = Graph()
+        frame = inspect.currentframe()
+        self._home = frame.f_back.f_globals if frame and frame.f_back else {}  # The names of the module that made it.
 
     def source(
         self,
@@ -101,7 +104,18 @@ class Topology:
         self, code: Mapping[str, object], environ: Mapping[str, str], flags: Mapping[str, object] | None = None
     ) -> tuple[Plan, Settings]:
         settings = resolve(self._name, self._settings | dict(code), environ, flags)
-        return compile_plan(self._graph, self._resources, settings), settings
+        plan = compile_plan(self._graph, self._resources, settings)
+        plan.reference = self._reference() or plan.reference
+        for name, usual in (("group", self._name), ("brokers", Settings.brokers)):
+            if (value := getattr(settings, name)) != self._settings.get(name, usual):
+                plan.flags += (f"--{name}={value}",)
+        return plan, settings
+
+    def _reference(self) -> str | None:
+        module = self._home.get("__name__")
+        where = self._home.get("__file__") if module == "__main__" else module
+        name = next((name for name, value in list(self._home.items()) if value is self), None)
+        return f"{where}:{name}" if where and name else None
 
     def _read(self, entry: Input) -> Place:
         taken = [topic for node in self._graph.nodes if node.input for topic in node.input.topics]

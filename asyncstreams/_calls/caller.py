@@ -215,6 +215,18 @@ class Attempt:
         self.deadline = deadline
         self._caller.deadlines.watch(deadline)
 
+    def change_timeout(self, before: float, timeout: float) -> None:
+        """Either may be infinite. A call that had no timeout counts all of its time so far."""
+        if self.own_job is None or self.step is None:
+            return
+        now = self.step.now()
+        left = self._remaining if self._stops else self.deadline - now
+        used = now - self.own_job.called_at if math.isinf(before) else before - left
+        if self._stops:
+            self._remaining = timeout - used
+        else:
+            self.set_deadline(now + timeout - used)
+
     def note_take(self, holds_up_others: bool) -> None:
         """A record may be parked during a `Limit.take` that is the first thing its first call awaits."""
         if self.own_job is None or self.step is None:

@@ -86,6 +86,15 @@ class Circuits:
                 self._rest(circuit)
         return True
 
+    def probe_now(self, tenant: Hashable, job: Job) -> None:
+        """Lets one call through an open breaker without its rest. That is `job`, if it is the first to ask."""
+        circuit = self.open.get(tenant)
+        if circuit is None or circuit.may_probe or circuit.probe is not None:
+            return
+        circuit.may_probe = True
+        if job in circuit.waiting:
+            self._release(circuit, job)
+
     def purge(self) -> None:
         for circuit in self.open.values():
             for dead in [job for job in circuit.waiting if job.dead]:
@@ -150,6 +159,8 @@ class Gate:
     ) -> None:
         self.adaptive = permits if isinstance(permits, AdaptiveLimit) else None
         self.permits = permits.limit if isinstance(permits, AdaptiveLimit) else permits or sys.maxsize >> 1
+        self.override: int | None = None  # The permits that a control has set.
+        self._usual_permits = self.permits
         self.limiter = limiter
         self.circuits = circuits
         self.running = 0
@@ -163,6 +174,16 @@ class Gate:
     def lacks_tokens(self) -> bool:
         """Whether it is the rate that jobs wait for, and not a permit."""
         return self.limiter is not None and self.running < self.permits
+
+    def set_permits(self, override: int | None) -> None:
+        self.override = override
+        self.permits = override or (self.adaptive.limit if self.adaptive else self._usual_permits)
+        self._invite()
+
+    def set_limiter(self, limiter: Limiter | None) -> None:
+        self.limiter = limiter
+        self._in_line = False
+        self._invite()
 
     def enter(self, job: Job, tenant: Hashable, retries: RetryState | None) -> bool:
         """Gives the job its permit and token, or else keeps it until it could have them."""
@@ -188,7 +209,7 @@ class Gate:
         if self.adaptive:
             ok = None if outcome is Outcome.UNKNOWN else outcome is Outcome.SUCCESS
             self.adaptive.end(job, self._loop.time(), ok)
-            self.permits = self.adaptive.limit
+            self.permits = self.override or self.adaptive.limit
         self.running -= 1
         excused = self.circuits is not None and self.circuits.record(tenant, job, outcome)
         self._invite()

@@ -56,6 +56,10 @@ class SharedLimits:
             self.divide(self._tasks)
         return limiter
 
+    def forget(self, limit: Limit) -> None:
+        """For a limit that nothing uses any more."""
+        self._limiters.pop(limit)[0].close()
+
     def divide(self, tasks: Mapping[str, tuple[int, int]]) -> None:
         """Takes this worker's and the app's count of each stage's tasks. That is its share of an app-wide limit."""
         self._tasks = tasks

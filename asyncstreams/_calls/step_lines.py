@@ -27,6 +27,16 @@ class StepLines:
         self._lines: dict[tuple[Hashable, str | None], BucketLine] = {}
         self._reserved: dict[Job, BucketLine] = {}  # The line that each job was last sent to.
 
+    def set_limiter(self, limiter: Limiter) -> None:
+        """The jobs that wait for the old one ask again."""
+        lines = self._lines
+        self._limiter = limiter
+        self._lines = {}
+        self._reserved = {}
+        for line in lines.values():
+            while line.waiting:
+                self._resume(line.waiting.popleft())
+
     def reserve(self, job: Job) -> bool:
         """Whether the job may go on to the gate. If not, a line keeps it."""
         if self._limiter is not None and not self._bucket_line(job, self._limiter).reserve(job):

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -28,14 +28,15 @@ _METAVARS = {
 }
 
 
-def add_app_arguments(parser: argparse.ArgumentParser) -> None:
+def add_app_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """`without` names the settings whose flags mean something else to the command."""
     parser.usage = "%(prog)s app:topology [flags]"
     parser.add_argument(
         "app", metavar="app:topology", help="module:name or path.py:name, of a topology or a function that returns one"
     )
     group = parser.add_argument_group("settings", f"A flag beats its {PREFIX}* variable, which beats the code.")
     for name, setting in FIELDS.items():
-        if name in CODE_ONLY:
+        if name in CODE_ONLY or name in without:
             continue
         about, default = setting.metadata["about"].replace("%", "%%"), setting.default
         if isinstance(default, bool):
@@ -50,7 +51,9 @@ def add_app_arguments(parser: argparse.ArgumentParser) -> None:
 def compile_app(args: argparse.Namespace, overrides: Mapping[str, object] | None = None) -> tuple[Plan, Settings]:
     """`overrides` are settings that the command itself decides."""
     flags = {name: value for name in FIELDS if (value := getattr(args, name, None)) is not None}
-    return load_topology(args.app)._compile({}, os.environ, flags | dict(overrides or {}))
+    plan, settings = load_topology(args.app)._compile({}, os.environ, flags | dict(overrides or {}))
+    plan.reference = args.app
+    return plan, settings
 
 
 def load_topology(reference: str) -> Topology:

@@ -6,7 +6,7 @@ asyncio task. Its effects stay in the job until it finishes, which is what makes
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from enum import Enum
 from heapq import heappop, heappush
 from typing import Any, Final
@@ -33,6 +33,7 @@ class Wait(Enum):
     TENANT = "one of its tenant's calls to end"
     TENANT_PAUSE = "its tenant to be resumed, after too many failures"
     BREAKER = "its step's breaker to close"
+    PAUSE = "an operator's pause to be lifted, or a skip to be decided"
     RETRY = "its next attempt"
     BATCH = "the batch that it is in"
     CHECKPOINT = "Kafka to store its checkpoint, or the disk to give it back"
@@ -97,6 +98,7 @@ class Operator:
         self.next: Operator | None = None
         self.needs_slot = False  # Whether `advance` stops before it, for a runner to make its call.
         self.expands = False  # Whether it may make any number of items out of one.
+        self.brake: Callable[[Job, Operator], bool] | None = None  # True if it keeps a job from coming here.
         self.takes_batches = False  # Whether each of its jobs stands for any number of records.
         self.done = 0
         self.failed = 0
@@ -126,6 +128,10 @@ class Operator:
     def parts(self, job: Job) -> list[Job]:
         """The records' jobs on whose behalf `job` stands here."""
         return [job]
+
+    def shed(self, job: Job, unwanted: Callable[[Job], bool]) -> list[Job]:
+        """Takes those records out of a batch that has not been called. Each stands before its step again."""
+        return []
 
     def carrier(self, job: Job) -> Job:
         """The job that makes the call on behalf of `job`."""
@@ -356,6 +362,8 @@ class Job:
 def advance(job: Job) -> Operator | None:
     """Runs plain operators. Returns None when the job has finished, `SUSPENDED`, or the step that needs a slot."""
     while (operator := job.operator) is not None:
+        if operator.brake is not None and operator.brake(job, operator):
+            return SUSPENDED
         if job.tenant is not None and job.tenant.holds(job, operator):
             return SUSPENDED
         if operator.expands and not job.task.may_expand(job):

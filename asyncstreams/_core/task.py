@@ -380,4 +380,6 @@ class Task(Owner):
 
 def _waits_briefly(job: Job) -> bool:
     """Any other wait may never end, so it delays only its own key, even where order is kept."""
+    if job.waits_for is Wait.PAUSE:
+        return not job.stalled
     return job.waits_for is not Wait.BREAKER and (job.retries is None or not job.retries.is_long)

@@ -246,6 +246,16 @@ class _BatchCall(Step):
         batch: _Batch = job.item.value
         return [ticket.job for ticket in batch.tickets]
 
+    def shed(self, job: Job, unwanted: Callable[[Job], bool]) -> list[Job]:
+        batch: _Batch = job.item.value
+        leaving = [ticket for ticket in batch.tickets if not ticket.job.dead and unwanted(ticket.job)]
+        if leaving:
+            self._step.seal(batch)
+            for ticket in leaving:
+                ticket.batch = None
+            batch.tickets = [ticket for ticket in batch.living() if ticket.batch is not None]
+        return [ticket.job for ticket in leaving]
+
     def oldest_retries(self, job: Job) -> RetryState | None:
         failed = [retries for part in self.parts(job) if (retries := part.retries_here) is not None]
         return min(failed, key=lambda retries: retries.began, default=None)

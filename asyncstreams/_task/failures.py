@@ -18,6 +18,10 @@ log = logging.getLogger("asyncstreams")
 _MAX_ERROR_TEXT = 2000
 
 
+class Skipped(Exception):
+    """Stands for the error in the dead letter of a record that a skip has taken."""
+
+
 class FailurePolicy:
     def __init__(self, context: WorkerContext, tracer: Tracer | None) -> None:
         self._context = context
@@ -52,6 +56,25 @@ class FailurePolicy:
         )
         if not still_late and (limit := self._context.settings.failure_limit):
             self._count(job, operator, error, limit)
+        return None
+
+    def skip(self, operator: Operator, attempts: int, reason: str, job: Job) -> Operator | None:
+        """Gives up a record that stood at `operator`, whatever its `on_error`. That counts towards no limit."""
+        if self._context.shutdown.failure or job.dead:
+            return SUSPENDED
+        error = Skipped(f"by a control: {reason}" if reason else "by a control")
+        _discard_effects(job)
+        if self._context.settings.dead_letter:
+            try:
+                self._dead_letter(job, operator, error, attempts)
+            except ValueError as refusal:
+                return self._stop(job, operator, error, f"It cannot be dead-lettered. {refusal}")
+        if self._tracer:
+            self._tracer.fail(job, operator, error)
+        operator.given_up += 1
+        operator.given_up_on = type(error).__name__
+        fate = "is a dead letter" if self._context.settings.dead_letter else "is dropped, since no dead_letter is set"
+        log.warning("A skip has taken %s in step %s. It %s.", _place(job), operator.name, fate)
         return None
 
     def _count(self, job: Job, operator: Operator, error: BaseException, limit: int) -> None:
@@ -149,12 +172,15 @@ def _one_line(text: str) -> str:
     return "".join(each if each.isprintable() else " " if each.isspace() else ascii(each)[1:-1] for each in text)
 
 
-def _what_happened(job: Job, operator: Operator, error: BaseException) -> str:
+def _place(job: Job) -> str:
     topic, partition = job.partition
     subject = f"offset {job.record.offset}" if job.record else "a timer or window end"
+    return f"topic {topic}, partition {partition}, {subject}, key {show_key(job.key)}"
+
+
+def _what_happened(job: Job, operator: Operator, error: BaseException) -> str:
     text = _one_line(describe(error, 500)).removesuffix(".")
-    place = f"topic {topic}, partition {partition}, {subject}, key {show_key(job.key)}"
-    return f"Step {operator.name} failed on {place}: {text}."
+    return f"Step {operator.name} failed on {_place(job)}: {text}."
 
 
 def _from_user_code(traceback: TracebackType | None) -> TracebackType | None:

@@ -1,13 +1,13 @@
 """A stage's nodes built into connected operators, once per worker. Its tasks share them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from asyncstreams._broker.protocol import RECORD_OVERHEAD, Partition
 from asyncstreams._calls.call import Call
 from asyncstreams._codecs import codec_for
 from asyncstreams._core.inputs import InputSpec
-from asyncstreams._core.job import Operator
+from asyncstreams._core.job import Job, Operator
 from asyncstreams._core.ports import Tracer
 from asyncstreams._core.task import StageSpec
 from asyncstreams._formats import names, rows
@@ -40,6 +40,7 @@ class Program:
         self.operators: dict[Node, Operator] = {}
         self.sources: dict[str, Source] = {}
         self.calls: list[Call] = []  # Each operator that calls users' code.
+        self._brake: Callable[[Job, Operator], bool] | None = None
         self._context = context
         self._nodes = {
             node: OperatorContext(
@@ -82,10 +83,16 @@ class Program:
             self.sources[feed.topic] = Source(self._nodes[feed.node], feed.input, feed.topic)
             self.sources[feed.topic].connect([self._target(feed.node, feed.node.ports[0])])
         source = self.sources[feed.topic]
+        source.brake = self._brake
         moves_time = feed.input.kind != "table" or feed.node.timed
         return InputSpec(
             feed.topic, feed.input.kind, feed.input.order, feed.replays, moves_time, source, source.key_codec
         )
+
+    def set_brake(self, brake: Callable[[Job, Operator], bool] | None) -> None:
+        self._brake = brake
+        for operator in (*self.sources.values(), *self.operators.values(), *self.calls):
+            operator.brake = brake
 
     def stores_of(self, task: Partition) -> list[StoreInfo]:
         stores = list(self.stores.values())

@@ -21,6 +21,7 @@ from asyncstreams._broker.protocol import Partition
 from asyncstreams._calls.resource import Resource
 from asyncstreams._codecs import Codec, Pending, codec_for
 from asyncstreams._config.settings import nearest, one_of, positive
+from asyncstreams._control.controls import Controls
 from asyncstreams._environment import Environment, wall
 from asyncstreams._formats import letters, names
 from asyncstreams._formats.partitioner import partition_of
@@ -109,6 +110,13 @@ class Harness:
     def now(self) -> datetime:
         self._require(self._entered)
         return utc(self._wall())
+
+    @property
+    def control(self) -> Controls:
+        """Like `App.control`. Each call runs until idle."""
+        self._require(self._open)
+        broker = MemoryBroker(self._cluster, self._settings)
+        return Controls(self._plan, self._settings, broker, self._environment, self._obey, patience=0)
 
     async def send(
         self,
@@ -278,13 +286,20 @@ class Harness:
                 return
             await asyncio.wait(outside | self._threads.running, return_when=asyncio.FIRST_COMPLETED)
 
+    async def _obey(self, offset: int) -> None:
+        """An app that has stopped finds the control when it is restarted."""
+        self._require(self._open)
+        if not self._failed:
+            await self._launch.worker.controls.reach(offset)
+            await self._settle()
+
     async def _settle(self) -> None:
         await self._rest()
         while self._launch.worker.hurry():
             await self._rest()
 
     async def _quiet(self) -> None:
-        """On the real clock: waits until every record that was sent has finished."""
+        """On the real clock: waits until every record that was sent has finished, or a pause leaves nothing to do."""
         worker, group, calm = self._launch.worker, self._settings.group, 0
         while calm < 3 and not worker.context.shutdown.begun.is_set():
             await asyncio.sleep(0.001)
@@ -296,7 +311,8 @@ class Harness:
                 for partition in layout.partitions(list(layout.feeds))
             )
             busy = worker.capacity.buffer.used.records or any(task.parked for task in worker.membership.tasks())
-            calm = calm + 1 if done and not busy else 0
+            is_paused = worker.controls.brakes.holds_any and worker.capacity.runners.scheduler.at_rest
+            calm = calm + 1 if (done and not busy) or is_paused else 0
 
 
 async def _encode(codec: Codec, value: Any) -> bytes | None:

@@ -40,6 +40,7 @@ from asyncstreams._topics.chosen import ChosenTopics
 from asyncstreams._topics.internal import InternalTopics
 from asyncstreams._topics.source_ids import SourceIds
 from asyncstreams._worker import caught_up
+from asyncstreams._worker.controls.follower import ControlsFollower
 from asyncstreams._worker.global_tables import GlobalTables
 from asyncstreams._worker.membership import Membership
 from asyncstreams._worker.watermarks import WatermarkPoller
@@ -67,6 +68,7 @@ class Worker:
         self.tables = GlobalTables(context)
         self.programs: dict[Stage, Program] = {}
         self.membership = Membership(context, self.capacity, self.programs)
+        self.controls = ControlsFollower(context, self.capacity, self.programs, self.membership)
         timed = any(reader.timed for stage in plan.stages for reader in stage.feeds.values())
         self._watermarks = WatermarkPoller(context, self.membership) if timed else None
         self.tracer: Tracer | None = None
@@ -202,6 +204,7 @@ class Worker:
         self.tables.follow(self._chores)
         for stage in self.plan.stages:
             self.programs[stage] = Program(context, self.capacity, stage, self.tables.stores, self._pools, self.tracer)
+        await self.controls.start(self._chores)
         if context.settings.until_caught_up:
             self._chores.start(self._stop_when_caught_up(await caught_up.end_offsets(context, repartitions=False)))
         failures = FailurePolicy(context, self.tracer)

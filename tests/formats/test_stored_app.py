@@ -69,6 +69,7 @@ async def test_it_stores_what_the_golden_app_holds(tmp_path, stored):
     dump = day.dump()
     source_ids = records(dump, "shop.source-ids.manifest")  # The golden app is older than this topic.
     del dump["shop.source-ids.manifest"]
+    del dump["shop.controls.manifest"]
     assert {key: value for _, key, value, *_ in source_ids}["1 orders"] == day.cluster.topic_ids()["orders"].hex()
     assert meaning(dump) == meaning(stored)
     assert local_files(tmp_path) == local_files(GOLDEN / "state")

@@ -1,0 +1,1 @@
+"""Giving controls: what `app.control` and `asyncstreams control` share."""
