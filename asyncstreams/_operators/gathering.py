@@ -170,12 +170,16 @@ class Gathering(Owner):
         self._take_stock()
 
     def postponed(self, job: Job, retries: RetryState, delay: float) -> None:
+        self._calling.pop(job, None)
         self._failing[job] = retries
-        if self._line.parks and not self.closed:
+        if self.closed:
+            return
+        if self._line.parks:
             now = self._line.now()
             self._dues[job] = now + delay
             self._remember(retries)
-            self.record.task.postponed(self.record, retries, max(self._dues.values()) - now)
+            delay = max(self._dues.values()) - now
+        self.record.task.postponed(self.record, retries, delay)
 
     def finish(self, job: Job) -> None:
         self.record.called_at = max(self.record.called_at, job.called_at)

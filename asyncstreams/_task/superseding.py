@@ -61,7 +61,7 @@ class Superseding:
             self._parked.setdefault(job.partition.topic, {})[job.key] = job.entry
 
     def postponed(self, job: Job) -> None:
-        if job in self._overtaken and job.waits_for in (Wait.RETRY, Wait.BATCH):
+        if job in self._overtaken and job.waits_for in (Wait.RETRY, Wait.BATCH, Wait.PARTS):
             self._overtaken.remove(job)
             self._cancelling.cancel(job, self.conclude)
 
@@ -129,6 +129,7 @@ def _is_running(job: Job) -> bool:
     """Whether it has begun a call, and is not waiting to try one again."""
     if job.operator is None or job.waits_for is Wait.RETRY:
         return False
-    if job.operator.carrier(job).waits_for in (Wait.CALL, Wait.TOKENS, Wait.CHECKPOINT):
+    carrier = job.operator.carrier(job)
+    if carrier.waits_for in (Wait.CALL, Wait.TOKENS, Wait.CHECKPOINT):
         return True
-    return not job.is_untouched and job.retries_here is None
+    return not job.is_untouched and job.retries_here is None and carrier.retries_here is None

@@ -97,3 +97,30 @@ async def test_a_split_into_another_number_of_parts_meets_no_old_checkpoint():
         parts = [3, 4, 5]
         await harness.restart()
         assert outputs(harness) == [[1, [3, 4, 5]]]
+
+
+# With supersede=.
+
+
+@pytest.mark.parametrize("build", [gathering, checkpointed])
+async def test_a_newer_record_cancels_the_running_parts(build):
+    spy = Spy(seconds=lambda part: part % 10 * 5)
+    async with Harness(build(spy, source={"supersede": "running"})) as harness:
+        await harness.send("in", 1, key="k")
+        await harness.advance(1)
+        await harness.send("in", 2, key="k")
+        await harness.advance(10)
+        assert (spy.peak, outputs(harness)) == (3, [[2, three(2)]])
+
+
+@pytest.mark.parametrize(("fails_after", "starts_at"), [(0, 1), (2, 2), (None, 5)])
+async def test_a_newer_record_waits_for_running_parts_until_one_fails(fails_after, starts_at):
+    spy = Spy(only({10} if fails_after is not None else (), OSError()))
+    spy.seconds = lambda part: fails_after or 0 if part == 10 else 5
+    async with Harness(gathering(spy, source={"supersede": "waiting"}, retry=Retry(None, delay=DAY))) as harness:
+        await harness.send("in", 1, key="k")
+        await harness.advance(1)
+        await harness.send("in", 2, key="k")
+        await harness.advance(10)
+        assert (starts_at, 20) in spy.calls
+        assert [value for value, _ in outputs(harness)] == ([1, 2] if fails_after is None else [2])
