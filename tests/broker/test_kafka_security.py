@@ -5,8 +5,10 @@ import base64
 import contextlib
 import json
 import logging
+import os
 import socket
 import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -326,3 +328,30 @@ def test_a_key_given_in_place_of_its_path_is_not_shown(pem):
     with pytest.raises(UsageError, match="ssl_keyfile must name a file") as error:
         KafkaBroker(Settings(group="app", ssl_certfile=pem("stranger.crt"), ssl_keyfile=key))
     assert key.splitlines()[1] not in str(error.value)
+
+
+@pytest.mark.slow
+def test_the_daily_commands_log_in(node, pem, unique, tmp_path):
+    (tmp_path / "app.py").write_text(
+        f"from asyncstreams import Topology\ntopology = Topology('{unique}', dead_letter='{unique}-dead')\n"
+        f"topology.source('{unique}-in', value=dict).count(name='n').changes().sink('{unique}-out')"
+    )
+    login = LOGIN | {"brokers": node.addresses["SASL"], "ssl_cafile": pem("server.crt")}
+    login |= {"security_protocol": "SASL_SSL", "sasl_mechanism": "SCRAM-SHA-512"}
+    variables = os.environ | {f"ASYNCSTREAMS_{name.upper()}": value for name, value in login.items()}
+
+    def output(command, *flags):
+        words = [sys.executable, "-m", "asyncstreams", command, "app:topology", *flags]
+        done = subprocess.run(words, input='{"id": "a"}', cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert PASSWORD not in done.stdout + done.stderr
+        return done.stdout
+
+    assert '"created":true' in output("create")
+    assert '"sent":1' in output("send", "--key", "id")
+    output("run", "--until-caught-up")
+    assert '"value":1' in output("run", "--from", "1h")
+    assert '"value":1' in output("tail")
+    assert '"value":1' in output("get", "--key", "a")
+    assert output("letters") == ""
+    assert '"repeated":1' in output("seek", "--to", "start", "--yes")

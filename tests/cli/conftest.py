@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.daily import Operator
 from tests.cli.driving import Shell
 from tests.support.outsider import Outsider
 
@@ -25,3 +26,8 @@ def shell(tmp_path, zygote):
 def outsider(kafka):
     yield (outsider := Outsider(kafka))
     outsider.close()
+
+
+@pytest.fixture
+def operator(shell, outsider, unique):
+    return Operator(shell, outsider, unique)

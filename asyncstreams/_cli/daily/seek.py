@@ -194,7 +194,6 @@ def _row(move: Move) -> Row:
 
 def _readable(row: Row) -> str:
     before = "no offset" if row["from"] is None else row["from"]
-    effects = [
-        f"{row[name]:,} {name.replace('_', ' ')}" for name in ("skipped", "repeated", "kept_finished") if row[name]
-    ]
+    words = {"skipped": "skipped", "repeated": "to run again", "kept_finished": "already finished"}
+    effects = [f"{row[name]:,} {word}" for name, word in words.items() if row[name]]
     return f"  {row['topic']}[{row['partition']}]  {before} -> {row['to']}  {', '.join(effects) or 'no change'}"

@@ -137,9 +137,8 @@ class _Tail:
                 continue
             place = {"topic": partition.topic, "partition": partition.number, "offset": record.offset}
             value = await self._decoder.value(partition.topic, record.value)
-            rows.append(
-                place | {"time": iso(record.timestamp)} | key | value | {"headers": header_rows(record.headers)}
-            )
+            headers = {"headers": header_rows(record.headers)}
+            rows.append(place | {"time": iso(record.timestamp)} | key | value | headers)
         return rows
 
 
