@@ -32,6 +32,8 @@ def moment(text: str, flag: str) -> int:
             raise ValueError(text)
         parsed = datetime.fromisoformat(re.sub(r" ?(UTC|z)$", "Z", text))
         return max(START, epoch_ms(parsed if parsed.tzinfo else _local(parsed, flag)))
+    except UsageError:
+        raise
     except (ValueError, OverflowError):
         problem = f"{flag} takes an age such as 2h, or a time such as {_EXAMPLE}, not {text!r}."
         raise UsageError(f"{problem} {_doubt(text)}".rstrip()) from None

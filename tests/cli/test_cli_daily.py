@@ -175,7 +175,7 @@ def test_a_run_over_history_prints_its_stretch_and_leaves_kafka_alone(operator, 
     operator.app("""
         def parity(n: int) -> str:
             return "odd" if n % 2 else "even"
-        numbers = topology.source("@-in", value=Annotated[int, serdes.Int64])
+        numbers = topology.source("@-in", value=Annotated[int, serdes.Long])
         numbers.key_by(parity, name="parity").window(Tumbling(60, grace=600)).count(name="n").final().sink("@-out")
     """)
     outsider.create(f"{unique}-in", 3)
