@@ -22,6 +22,13 @@ class Stored(NamedTuple):
     expires: bool = False
 
 
+class Tenancy(NamedTuple):
+    """`tenant=`, and `tenant_concurrency=` or 0."""
+
+    function: Callable[[Any], object]
+    concurrency: int
+
+
 @dataclass(eq=False)
 class Input:
     """Where a stage's records come from."""
@@ -35,6 +42,7 @@ class Input:
     timestamp: Callable[[Any], Any] | None = None
     idle: float | None = None
     park: bool = False
+    tenancy: Tenancy | None = None
     supersede: str | None = None
 
 
@@ -106,6 +114,14 @@ class Stage:
     @property
     def parks(self) -> bool:
         return any(entry.park for _, entry in self.entries)
+
+    @property
+    def has_tenants(self) -> bool:
+        return any(entry.tenancy for _, entry in self.entries)
+
+    @property
+    def caps_tenants(self) -> bool:
+        return any(entry.tenancy and entry.tenancy.concurrency for _, entry in self.entries)
 
     @property
     def checkpoints(self) -> bool:

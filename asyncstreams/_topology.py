@@ -17,7 +17,7 @@ from asyncstreams._app import App, run, running
 from asyncstreams._calls.resource import Resource
 from asyncstreams._codecs import codec_for
 from asyncstreams._config.settings import Settings, one_of, parse, resolve, topic_name
-from asyncstreams._graph.builder import Graph, Place, require_plain
+from asyncstreams._graph.builder import Graph, Place, require_plain, tenancy_of
 from asyncstreams._graph.compile import compile_plan
 from asyncstreams._graph.stream import GlobalTable, Stream, Table
 from asyncstreams._operators.tables import TopicTable
@@ -51,6 +51,8 @@ class Topology:
         timestamp: Callable[[V], datetime | float] | None = None,
         idle: Duration | None = None,
         overflow: Literal["wait", "park"] = "wait",
+        tenant: Callable[[V], str] | None = None,
+        tenant_concurrency: int | None = None,
         supersede: Literal["waiting", "running"] | None = None,
     ) -> Stream[K, V]:
         """The records of `topics`. A compiled pattern stands for every topic whose whole name it matches."""
@@ -63,6 +65,7 @@ class Topology:
         entry.park = one_of("wait", "park")(overflow, "overflow") == "park"
         entry.supersede = None if supersede is None else one_of("waiting", "running")(supersede, "supersede")
         entry.timestamp = timestamp
+        entry.tenancy = tenancy_of(tenant, tenant_concurrency)
         return Stream(self._read(entry))
 
     def table(

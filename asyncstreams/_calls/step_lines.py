@@ -34,7 +34,7 @@ class StepLines:
         self._lines = {}
         self._reserved = {}
         for line in lines.values():
-            while line.waiting:
+            while line.waiting.count:
                 self._resume(line.waiting.popleft())
 
     def reserve(self, job: Job) -> bool:

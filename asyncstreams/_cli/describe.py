@@ -123,6 +123,9 @@ def _notes(node: Node) -> str:
         notes += [f"order {entry.order}"] if entry.order != "key" else []
         notes += [f"idle {entry.idle:g} s"] if entry.idle else []
         notes += ["parks on overflow"] if entry.park else []
+        if tenancy := entry.tenancy:
+            most = f" with up to {counted(tenancy.concurrency, 'call')} each" if tenancy.concurrency else ""
+            notes.append(f"tenants take turns{most}")
         notes += [f"supersedes {entry.supersede} records"] if entry.supersede else []
     return ", ".join(notes)
 
@@ -133,7 +136,7 @@ def _options(policy: Policy) -> Iterator[str]:
     if policy.retry:
         yield f"{policy.retry._attempts or 'endless'} attempts"
     if policy.rate:
-        yield f"{policy.rate._amount:g} per {policy.rate._per:g} s"
+        yield f"{policy.rate._amount:g} per {policy.rate._per:g} s" + (" for each key" if policy.rate._key else "")
     if policy.concurrency:
         yield f"concurrency {policy.concurrency}"
     if policy.breaker:

@@ -382,4 +382,6 @@ def _waits_briefly(job: Job) -> bool:
     """Any other wait may never end, so it delays only its own key, even where order is kept."""
     if job.waits_for is Wait.PAUSE:
         return not job.stalled
-    return job.waits_for is not Wait.BREAKER and (job.retries is None or not job.retries.is_long)
+    if job.waits_for is Wait.BREAKER or job.waits_for is Wait.BUCKET or job.waits_for is Wait.TENANT_PAUSE:
+        return False
+    return job.retries is None or not job.retries.is_long

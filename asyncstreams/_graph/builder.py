@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.store import stored_name
 from asyncstreams._calls.policies import Policy
+from asyncstreams._config.settings import positive
 from asyncstreams._core.job import Operator
 from asyncstreams._graph import hints
 from asyncstreams._graph.checkpoints import checkpointed
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.functions import is_async
-from asyncstreams._plan import UNKNOWN, Node, Stored
+from asyncstreams._plan import UNKNOWN, Node, Stored, Tenancy
 
 
 class Rekeying(NamedTuple):
@@ -25,6 +26,7 @@ class Rekeying(NamedTuple):
     key: Any
     value: Any
     park: bool
+    tenancy: Tenancy | None = None
 
 
 @dataclass
@@ -135,6 +137,15 @@ def refuse_generator(name: str, function: Any) -> None:
 def require_plain(function: Any, what: str) -> None:
     if not callable(function) or is_async(function):
         raise UsageError(f"{what} must be a plain function. Do async work in a map before it.")
+
+
+def tenancy_of(tenant: Any, concurrency: object) -> Tenancy | None:
+    if tenant is None:
+        if concurrency is not None:
+            raise UsageError("tenant_concurrency= needs tenant=, the function that tells whose a value is.")
+        return None
+    require_plain(tenant, "tenant=")
+    return Tenancy(tenant, 0 if concurrency is None else positive(concurrency, "tenant_concurrency"))
 
 
 def first_known(*types: Any) -> Any:

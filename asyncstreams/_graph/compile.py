@@ -60,6 +60,8 @@ def _repartition(node: Node, rekeying: Rekeying, group: str) -> list[Node]:
     if not onward:
         if rekeying.park:
             raise UsageError(f"Only sinks follow {node.name}, so there is nothing for overflow='park' to do.")
+        if rekeying.tenancy:
+            raise UsageError(f"Only sinks follow {node.name}, so there is nothing for tenant= to do.")
         return []
     if not node.exact:
         raise UsageError(f"key_by({node.name}) needs name=, since its records pass through a topic of that name.")
@@ -69,7 +71,7 @@ def _repartition(node: Node, rekeying: Rekeying, group: str) -> list[Node]:
     codec_for(key, topic, is_key=True)
     codec_for(value, topic)
     writer = Node("repartition", f"sink:{topic}", partial(Repartition, topic=topic, value=value), topic=topic)
-    entry = Input("repartition", [topic], key, value, park=rekeying.park)
+    entry = Input("repartition", [topic], key, value, park=rekeying.park, tenancy=rekeying.tenancy)
     node.ports = [[*(child for child in node.ports[0] if child not in onward), writer]]
     return [writer, Node("source", f"source:{topic}", None, [onward], input=entry)]
 

@@ -18,7 +18,15 @@ from asyncstreams._calls.policies import StepOptions
 from asyncstreams._codecs import admits_none
 from asyncstreams._config.settings import one_of, positive, topic_name
 from asyncstreams._graph import accumulators, hints, joins, parts
-from asyncstreams._graph.builder import Place, Rekeying, check_pool, first_known, refuse_generator, require_plain
+from asyncstreams._graph.builder import (
+    Place,
+    Rekeying,
+    check_pool,
+    first_known,
+    refuse_generator,
+    require_plain,
+    tenancy_of,
+)
 from asyncstreams._operators import steps
 from asyncstreams._operators.batches import MapBatch
 from asyncstreams._operators.functions import is_async
@@ -105,6 +113,8 @@ class Stream(Generic[K, V]):
         place.node.waits = True
         if (breaker := place.node.policy.breaker) and breaker._key:
             raise UsageError(f"A batch mixes tenants, so the breaker of step {place.node.name} cannot have a key.")
+        if (rate := place.node.policy.rate) and rate._key:
+            raise UsageError(f"A batch mixes values, so the rate of step {place.node.name} cannot have a key.")
         return Stream(place)
 
     @overload
@@ -167,6 +177,8 @@ class Stream(Generic[K, V]):
         key: TypeForm[R] = ...,
         value: TypeForm[V] = ...,
         overflow: Literal["wait", "park"] = ...,
+        tenant: Callable[[V], str] | None = ...,
+        tenant_concurrency: int | None = ...,
         **options: Unpack[StepOptions],
     ) -> Stream[R, V]: ...
     @overload
@@ -177,6 +189,8 @@ class Stream(Generic[K, V]):
         key: TypeForm[R] = ...,
         value: TypeForm[V] = ...,
         overflow: Literal["wait", "park"] = ...,
+        tenant: Callable[[V], str] | None = ...,
+        tenant_concurrency: int | None = ...,
         **options: Unpack[StepOptions],
     ) -> Stream[R, V]: ...
     def key_by(
@@ -186,11 +200,14 @@ class Stream(Generic[K, V]):
         key: TypeForm[Any] = UNKNOWN,
         value: TypeForm[V] = UNKNOWN,
         overflow: Literal["wait", "park"] = "wait",
+        tenant: Callable[[V], str] | None = None,
+        tenant_concurrency: int | None = None,
         **options: Unpack[StepOptions],
     ) -> Stream[Any, V]:
         """Gives each record a new key. Unless only sinks follow, records pass through a topic named after `name`."""
         park = one_of("wait", "park")(overflow, "overflow") == "park"
-        rekeying = Rekeying(first_known(key, hints.returned(fn)), first_known(value, self._place.value), park)
+        tenancy = tenancy_of(tenant, tenant_concurrency)
+        rekeying = Rekeying(first_known(key, hints.returned(fn)), first_known(value, self._place.value), park, tenancy)
         build = partial(steps.KeyBy, function=fn, key=rekeying.key)
         place = self._place.step("key_by", fn, options, build, rekeying.value, rekeying.key)
         place.graph.rekeyings[place.node] = rekeying

@@ -1,4 +1,4 @@
-"""Prometheus metrics, made from a status when they are scraped. No label holds a key or an error's text."""
+"""Prometheus metrics, made from a status when they are scraped. No label holds a key, a tenant or an error's text."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
@@ -25,6 +25,8 @@ _OF_WORKER = (
     ("running_calls_limit", "concurrency", "The concurrency setting."),
     ("buffered_records", "buffered", "Unfinished records in memory."),
     ("buffered_records_limit", "buffer_records", "The buffer_records setting."),
+    ("active_tenants", "active_tenants", "Tenants that have records in memory."),
+    ("paused_tenants", "paused_tenants", "Tenants that have reached failure_limit."),
     ("loop_busy_ratio", "loop_load", "The share of the time in which the event loop is not idle."),
 )
 _OF_STEP = (

@@ -20,6 +20,7 @@ from asyncstreams._observe.phases import is_ready, outage, phase
 from asyncstreams._observe.sampler import Sampler
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import Status, Verdict
+from asyncstreams._observe.tenants import TenantSurvey
 from asyncstreams._observe.text import secrets_of
 from asyncstreams._observe.verdicts import Findings, judge
 from asyncstreams._task.background import background
@@ -32,7 +33,7 @@ _HISTORY = 300
 _STARVED_FOR = 3  # Readings in a row.
 _CHECK_EVERY = 10
 _FIRST_REPEAT, _RAREST_REPEAT = 30, 300
-_ALWAYS_LOUD = ("stuck_key", "failing_step", "breaker", "broker")
+_ALWAYS_LOUD = ("stuck_key", "failing_step", "breaker", "paused_tenant", "broker")
 
 
 class Observer:
@@ -99,6 +100,7 @@ class Observer:
             capacity,
             tasks,
             snapshot,
+            tenants=TenantSurvey(snapshot, capacity.runners.tenants),
             steps=steps,
             partitions=[
                 each for lifecycle in self._lifecycles() for each in survey.partitions(lifecycle, snapshot, known)
@@ -136,6 +138,9 @@ class Observer:
             steps=tuple(found.steps.values()),
             partitions=tuple(sorted(found.partitions, key=lambda each: (each.topic, each.partition))),
             standbys=survey.standbys(membership.followers),
+            tenants=found.tenants.listed(),
+            active_tenants=len(found.tenants.records),
+            paused_tenants=len(found.tenants.paused),
             history=tuple(self._history),
         )
         self.latest = (status, now)

@@ -15,6 +15,7 @@ from asyncstreams._core.task import Task
 from asyncstreams._observe.phases import held_up
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import PartitionStatus, StepStatus, Unfinished, Verdict
+from asyncstreams._observe.tenants import TenantSurvey
 from asyncstreams._observe.text import counted, duration
 from asyncstreams._plan import Plan
 from asyncstreams._task.context import Capacity
@@ -35,6 +36,7 @@ class Findings:
     capacity: Capacity
     tasks: list[Task]
     snapshot: JobSnapshot
+    tenants: TenantSurvey
     steps: dict[str, StepStatus]
     partitions: list[PartitionStatus]
     progresses: bool  # Whether anything has finished lately.
@@ -53,10 +55,12 @@ def judge(found: Findings) -> Verdict:
     stuck, urgent = _stuck(found)
     return (
         _breaker(found)
+        or found.tenants.pause_verdict(parks=all(stage.parks for stage in found.plan.stages if stage.has_tenants))
         or (stuck if urgent else None)
         or found.losing
         or _cpu(found)
         or _limit(found)
+        or found.tenants.limit_verdict()
         or stuck
         or _told_to_wait(found)
         or _lanes(found)
@@ -208,6 +212,7 @@ def _rate_limit(found: Findings, records: str) -> Verdict:
     nodes = (node for stage in found.plan.stages for node in stage.nodes)
     limit = next((node.policy.rate for node in nodes if node.name == step.name), None)
     amount = f" of {limit._amount:,g} in {duration(limit._per)}" if limit else ""
+    amount += " for each key" if limit and limit._key else ""
     summary = f"Step {step.name} is held to its rate limit{amount}, with {records} waiting."
     remedy = f"Raise the Limit if the service allows it, or make fewer calls with map_batch. {_NO_PARTITIONS}"
     return Verdict("rate_limit", summary, remedy, step.name)

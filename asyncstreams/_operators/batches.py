@@ -134,6 +134,7 @@ class MapBatch(Step):
         self._open.pop(batch, None)
 
     def answer(self, ticket: _Ticket, results: Sequence[Any] | None, began: float) -> None:
+        ticket.job.called_at = began
         errors: dict[Item, BaseException] = {}
         if results is not None:
             for item, result in zip(ticket.asked, results, strict=True):
@@ -148,6 +149,8 @@ class MapBatch(Step):
             self.call_apart([ticket])
         else:
             self.done += len(ticket.items)
+            if ticket.job.tenant is not None:
+                ticket.job.tenant.passed(self)
             for item in ticket.items:
                 ticket.job.fork(self.next, item)
             ticket.job.move_on(None)

@@ -3,6 +3,7 @@
 import logging
 
 from asyncstreams._api.durations import SECONDS_END, epoch_ms, looks_like_seconds, utc
+from asyncstreams._calls.record_tenant import TenantFinder
 from asyncstreams._codecs import codec_for
 from asyncstreams._codecs.keys import ForeignKeys
 from asyncstreams._core.job import Item, Job, Operator
@@ -31,6 +32,9 @@ class Source(Operator):
         self._topic = topic
         self._expects_keys = entry.order == "key"
         self._timestamp = entry.timestamp
+        self._tenants: TenantFinder | None = None
+        if entry.tenancy is not None:
+            self._tenants = TenantFinder(entry.tenancy.function, entry.tenancy.concurrency, context.runners.tenants)
         self._timed = entry.timestamp is not None or (context.stage.timed and entry.kind != "repartition")
         self._earliest = SECONDS_END  # Timestamps between these two need no closer look.
         self._latest = -1
@@ -45,6 +49,8 @@ class Source(Operator):
             if self._decode is self.codec.decode:
                 raise
             value = self.codec.load(data)
+        if self._tenants is not None:
+            job.tenant = self._tenants.of(value)
         if self._timed:
             timestamp = item.timestamp if self._timestamp is None or data is None else epoch_ms(self._timestamp(value))
             if not self._earliest <= timestamp <= self._latest:

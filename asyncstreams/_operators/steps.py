@@ -33,7 +33,7 @@ class Step(Call):
         self.awaits = is_async(function)
         self.needs_slot = self.awaits or node.policy.gated or bool(node.policy.run_in)
         context.calls.append(self)
-        if node.policy.rate and node.policy.rate._key:
+        if context.stage.caps_tenants or (node.policy.rate and node.policy.rate._key):
             runners = context.runners
             self.lines = context.limits.lines(
                 node.policy, context.stage.name, runners.tenants, runners.scheduler.resume
@@ -43,7 +43,7 @@ class Step(Call):
 def _gate(context: OperatorContext) -> Gate | None:
     policy = context.node.policy
     permits = policy.concurrency or (pools.default_size(policy.run_in) if policy.run_in else None)
-    if not (permits or policy.gated):
+    if not (permits or context.stage.caps_tenants or policy.gated):
         return None
     most = pools.default_size("process") if policy.run_in == "process" else context.settings.concurrency
     return context.limits.gate(policy, permits, most, context.stage.name, context.runners.scheduler.resume)

@@ -92,7 +92,16 @@ class TaskDriver:
         stage = program.stage
         self.parking = None
         if state and stage.parks:
-            self.parking = Parking(context, capacity, task, state, program.calls, self._superseding, background)
+            self.parking = Parking(
+                context,
+                capacity,
+                task,
+                state,
+                program.calls,
+                self._superseding,
+                background,
+                has_tenants=stage.has_tenants,
+            )
         task.intake.overflow = self.parking
         self.checkpoints = self._open_checkpoints(state, commits) if state and stage.checkpoints else None
         joins = any(node.kind == "join" for node in stage.nodes)

@@ -16,6 +16,7 @@ from asyncstreams._task.lane_moves import LaneMoves, must_stay
 from asyncstreams._task.parked_queues import ParkedQueues
 
 _MOST_OVERFLOWING = 1000
+_FAR_FEWER = 8
 _IN_LINE = (Wait.SLOT, Wait.GATE, Wait.TENANT, Wait.BUCKET, Wait.ROOM)
 
 
@@ -81,15 +82,21 @@ def first_to_leave(head: Job, *, repeat_calls: bool) -> int:
 def take_from_largest(lanes: list[list[Job]], take: Callable[[list[Job]], int], is_enough: Callable[[], bool]) -> None:
     """Offers `take` the lanes of whichever tenant has the most jobs left. It says how many it has taken.
 
-    A tenant's longest lane goes first, and among equals its newest.
+    A tenant's longest lane goes first, and among equals its newest. If the largest tenant's jobs must stay, one
+    with far fewer keeps its own too: it is the one that the room is for.
     """
     by_tenant: defaultdict[str | None, list[list[Job]]] = defaultdict(list)
     for lane in sorted(lanes, key=lambda lane: (len(lane), lane[0].since)):
         by_tenant[tenant_of(lane)].append(lane)
     heap = [(-sum(map(len, own)), at, own) for at, own in enumerate(by_tenant.values())]
     heapify(heap)
+    staying = 0
     while heap and not is_enough():
         size, at, own = heappop(heap)
+        if -size <= staying // _FAR_FEWER:
+            return
         size += take(own.pop())
         if own:
             heappush(heap, (size, at, own))
+        else:
+            staying = max(staying, -size)

@@ -37,7 +37,7 @@ class Parking:
         superseding: Superseding | None,
         background: Background,
         *,
-        has_tenants: bool = False,
+        has_tenants: bool,
     ) -> None:
         self.stored = stored = ParkedQueues(task, state, superseding)
         self.attempts = attempts = StoredAttempts(task.queues, calls, context.environment.wall)

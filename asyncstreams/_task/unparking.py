@@ -61,6 +61,7 @@ class Unparking:
         self._moves = moves
         self._start = start
         self._now = asyncio.get_running_loop().time
+        self._fair_parking = fair_parking
         self._fair: FairLoading | None = None
         if fair_parking is not None:
             paused = capacity.runners.tenants.paused
@@ -150,6 +151,8 @@ class Unparking:
             pause = math.inf
             if self._stored.count <= len(self._loaded):
                 self.soonest = None
+                if self._fair_parking is not None:
+                    self._fair_parking.overflowing.clear()
             elif self.may_move:
                 async with self._loading:
                     pause = await self._load_due()
