@@ -12,9 +12,12 @@ and the lines take turns. The buffer bounds them.
 
 from collections import deque
 from collections.abc import Callable
+from typing import Final
 
 from asyncstreams._core.job import Backlog, Job, Wait
 from asyncstreams._core.turns import Turns
+
+_INVITED: Final = (Wait.GATE, Wait.BUCKET, Wait.TENANT)
 
 
 class Resumed(Backlog):
@@ -69,6 +72,10 @@ class Scheduler:
     def resume(self, job: Job) -> None:
         """Takes back a job whose wait is over. It does not queue behind its task's backlog."""
         job.stalled = False
+        if job.tenant is not None and job.waits_for in _INVITED:  # Others may wait for what it has been promised.
+            self._line_up(job, True)
+            self.wake()
+            return
         job.waits_for = Wait.SLOT
         self._resumed.jobs.append(job)
         self.schedule(self._resumed)
@@ -87,30 +94,34 @@ class Scheduler:
 
     def wait_for_slot(self, job: Job) -> None:
         """For the job that `next_job` has just given."""
-        job.waits_for = Wait.SLOT
-        self._waiting_count += 1
-        backlog = self._giver
         if job.tenant is not None:
-            self.tenants.append(job.tenant.name, job, backlog is self._resumed or not job.is_untouched)
+            self._line_up(job, not job.is_untouched)
             return
+        backlog = self._giver
         if backlog.has_turn:
             backlog.has_turn = False
             self._turn = self._turns.index(backlog)  # The turn passes to whichever takes its place.
             self._turns.pop(self._turn)
         backlog.blocked = True
+        job.waits_for = Wait.SLOT
         self._waiting.append((job, backlog))
+        self._waiting_count += 1
 
     def purge(self) -> None:
         """Forgets the tenants' jobs that will never start."""
         self.tenants.keep(lambda job: not job.dead)
         self._waiting_count = len(self._waiting) + self.tenants.count
 
+    def _line_up(self, job: Job, ahead: bool) -> None:
+        job.waits_for = Wait.SLOT
+        self.tenants.append(job.tenant_name, job, ahead)
+        self._waiting_count += 1
+
     def _unblock(self) -> Job:
         self._waiting_count -= 1
         if self.tenants.count:
             self._tenants_went = not (self._tenants_went and self._waiting)
             if self._tenants_went:
-                self._giver = self._resumed
                 return self.tenants.popleft()
         job, backlog = self._waiting.popleft()
         self._giver = backlog

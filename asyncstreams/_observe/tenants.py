@@ -3,9 +3,11 @@
 from collections import Counter
 
 from asyncstreams._calls.tenants import Tenants
+from asyncstreams._observe.commands import command, flag
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import Activity, TenantStatus, Verdict
 from asyncstreams._observe.text import counted, tenant_text
+from asyncstreams._plan import Plan
 
 MOST_LISTED = 20
 
@@ -34,7 +36,7 @@ class TenantSurvey:
         largest = [name for name, _ in self.records.most_common(MOST_LISTED)]
         return tuple(map(self._status, dict.fromkeys(paused + largest)))
 
-    def pause_verdict(self, *, parks: bool) -> Verdict | None:
+    def pause_verdict(self, plan: Plan) -> Verdict | None:
         """A pause that holds no record limits nothing."""
         held = self._held["tenant_pause"]
         name = next((name for name, _ in held.most_common() if name in self.paused), None)
@@ -44,10 +46,10 @@ class TenantSurvey:
         summary = f"Tenant '{tenant_text(name)}' is paused, since step {step.name} gave up too many of its records"
         summary += f" in a row (last error {step.given_up_on})"
         summary += f"; {len(self.paused):,} tenants are paused in all." if len(self.paused) > 1 else "."
-        remedy = "Fix the cause, and then resume the tenant or restart the worker."
-        if not parks:
-            remedy += ' Its records will fill the buffer and hold up other tenants, unless overflow="park" is set.'
-        return Verdict("paused_tenant", summary, remedy, step.name)
+        if not all(stage.parks for stage in plan.stages if stage.has_tenants):
+            summary += ' Without overflow="park", its records will fill the buffer and hold up other tenants.'
+        resume = command(plan, "resume", flag("tenant", name))
+        return Verdict("paused_tenant", summary, f"Fix the cause, and then run: {resume}", step.name, (resume,))
 
     def limit_verdict(self) -> Verdict | None:
         for name, records in self._held["tenant_limit"].most_common(1):

@@ -55,7 +55,7 @@ def judge(found: Findings) -> Verdict:
     stuck, urgent = _stuck(found)
     return (
         _breaker(found)
-        or found.tenants.pause_verdict(parks=all(stage.parks for stage in found.plan.stages if stage.has_tenants))
+        or found.tenants.pause_verdict(found.plan)
         or (stuck if urgent else None)
         or found.losing
         or _cpu(found)
