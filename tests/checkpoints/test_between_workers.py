@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from asyncstreams import Retry, Topology
 from tests.checkpoints.rig import Paid, handling, stored
 from tests.runtime.fleet import until
 from tests.support.checkers import ExactlyOnce, NoLoss
@@ -86,3 +87,46 @@ async def test_the_topic_of_checkpoints_grows_with_its_source(fleet):
     await fleet.drained()
     paid.check()
     assert fleet.cluster.topics()["app.in.checkpoints"] == 3
+
+
+@pytest.mark.parametrize("leave", ["crash", "stop"])
+async def test_a_checkpoint_inside_a_part_of_a_parked_tenant_is_made_once_across_a_move(fleet, leave):
+    paid, up = Paid(), False
+
+    def tenant(id):
+        return "down" if id < 20 else "well"
+
+    async def call(part) -> int:
+        id, number = part
+        if tenant(id) == "down" and number == 2 and not up:
+            raise OSError
+        return await paid.call(id, str(number))
+
+    def hand_over(pair):
+        id, results = pair
+        for number, result in enumerate(results):
+            paid.got(id, result, str(number))
+        return id
+
+    def app():
+        topology = Topology("app", buffer_records=8)
+        source = topology.source("in", value=int, tenant=tenant, tenant_concurrency=2, overflow="park")
+        retry = Retry(None, delay=120, max_delay=120)
+        parts = source.gather(lambda id: [(id, n) for n in range(3)], call, checkpoint=True, name="parts", retry=retry)
+        parts.map(hand_over).sink("out")
+        return topology
+
+    fleet.cluster.create_topic("in", 2)
+    fleet.send(*KEYS, "another", "and another")
+    first = fleet.start(app())
+    await until(lambda: len(fleet.read()) == 2 and stored(fleet.cluster) == 40)
+    await until(lambda: sum(task.parked for task in first.tasks) == 20)
+    second = fleet.start(app())
+    await getattr(first, leave)()
+    await until(lambda: sum(task.parked for task in second.tasks) == 20)
+    up = True
+    await fleet.drained(within=600)
+    assert paid.counts == {"0": 22, "1": 22, "2": 22}
+    paid.check()
+    fleet.history().check(NoLoss(), ExactlyOnce())
+    assert stored(fleet.cluster) == 0
