@@ -206,19 +206,21 @@ class LiveContext(Context[Any]):
         store, slot = self._timer(name)
         self._writes[slot] = (store, None)
 
-    def checkpoint(self, name: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        """Compiled, a positional-only `name` would still take a keyword that is meant for the function."""
         checkpoints = self._step.checkpoints
         if checkpoints is None:
             raise UsageError(f"Step {self._step.name} uses ctx.checkpoint. Give it checkpoint=True and a name.")
-        if not isinstance(name, str):
-            raise UsageError(f"ctx.checkpoint takes a name as text and then a function, not {name!r:.80}")
+        if len(args) < 2 or not isinstance(args[0], str):
+            raise UsageError("ctx.checkpoint takes a name as text and then a function, both by position.")
+        name: str = args[0]
         if self._uses is None:
             self._uses = {}
         outer = enclosing(self)
         full_name = name if outer is None else nested(outer.full_name, outer.uses, name)
         uses = self._uses.get(full_name, 0)
         self._uses[full_name] = uses + 1
-        request = Request(self, self._step.name, name, full_name, uses, fn, args, kwargs)
+        request = Request(self, self._step.name, name, full_name, uses, args[1], args[2:], kwargs)
         return checkpoints.start(self._job, self._item.path, request)
 
     def _require_changeable(self) -> None:
