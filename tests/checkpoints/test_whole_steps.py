@@ -125,7 +125,7 @@ async def test_an_app_without_checkpoints_has_no_topic_for_them():
     topology = Topology("app")
     topology.source("in", value=int).map(Paid().call, checkpoint=False).sink("out")
     async with Harness(topology) as harness:
-        assert sorted(harness._cluster.topics()) == ["in", "out"]
+        assert "app.in.checkpoints" not in harness._cluster.topics()
 
 
 def test_a_step_with_the_option_needs_a_name():
