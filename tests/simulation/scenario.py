@@ -17,6 +17,7 @@ from tests.simulation.part_steps import PaidParts, Parts
 from tests.simulation.service import Flaky
 from tests.simulation.steps import Batch, Call, Checksum, GlobalJoin, KeyBy, Plain, Reduce, Sink, Split, TableJoin
 from tests.simulation.timed_steps import Alarms, Sessions, SlidingWindows, StreamJoin, Timers, Windows
+from tests.simulation.waits import ZOMBIES, vary
 
 GROUP, SOURCE = "app", "in"
 WORKER_FAULTS = ("crash", "stop", "freeze", "outage", "rebalance", "compact")
@@ -75,6 +76,9 @@ class Scenario:
         self.faults = [fault for fault in (*WORKER_FAULTS, *REQUEST_FAULTS, *DISK_FAULTS) if random.random() < 0.5]
         self.faults += [fault for fault in CLUSTER_FAULTS if random.random() < 0.25]
         self.settings["standby_replicas"] = pick((0, 1, 1, 2))
+        self.supersede = None
+        self.long_wait = 30  # A record is parked at once if its next attempt is further off.
+        vary(self, seed)
 
     def __str__(self):
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}
@@ -85,11 +89,13 @@ class Scenario:
     @property
     def has_zombies(self):
         """Whether a worker or a request can act after its time, which may repeat calls and plain outputs."""
-        return bool({"freeze", "outage", "late", "slow", "silence"} & set(self.faults))
+        return bool(set(ZOMBIES) & set(self.faults))
 
     def topology(self, service):
         topology = Topology(GROUP, **self.settings)
-        stream = topology.source(SOURCE, value=Event, order=self.order, overflow=self.overflow)
+        stream = topology.source(
+            SOURCE, value=Event, order=self.order, overflow=self.overflow, supersede=self.supersede
+        )
         if not self.stateless:
             stream = stream.filter(lambda event: event.id, name="real")
         for stage in self.stages:

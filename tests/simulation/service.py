@@ -21,6 +21,7 @@ class Service:
         self.faults = []
         self.gathered = defaultdict(list)  # By step.
         self.receipts = []
+        self.attempts = None  # Those at the step that keeps a schedule, if there is one.
         self._random = random
         self._latency = latency
         self._flakiness = flakiness

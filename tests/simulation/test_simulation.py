@@ -13,6 +13,7 @@ import pytest
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Committed
 from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
+from asyncstreams._core.job import Job
 from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import names, progress
 from asyncstreams._operators.gathering import Gathering
@@ -20,7 +21,9 @@ from asyncstreams._state.cache import StateCache
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.timer_index import TimerIndex
 from asyncstreams._task.at_least_once import AtLeastOnceCommitter
+from asyncstreams._task.attempts import StoredAttempts
 from asyncstreams._task.driver import TaskDriver
+from asyncstreams._task.parked_queues import ParkedQueues
 from asyncstreams._task.parking import Parking
 from asyncstreams._task.restore import Restore
 from asyncstreams._task.topic_marks import TopicMarks
@@ -97,6 +100,10 @@ def _in_order_of_return(self, part):
     self.end(part)
 
 
+def _supersede_all_parked(self, job, place, supersede=ParkedQueues.supersede):
+    return supersede(self, job, None)
+
+
 def _plain(scenario):
     return scenario.stateless and scenario.settings["guarantee"] == "at_least_once"
 
@@ -150,6 +157,22 @@ BUGS = {
         lambda s: _has(s, "PaidStep", "PaidHandler") and _crashes(s),
     ),
     "gathering results as they return": (Gathering, "finish", _in_order_of_return, lambda s: _has(s, "Parts")),
+    "superseding a key's last parked record": (
+        *(ParkedQueues, "supersede", _supersede_all_parked),
+        lambda s: s.supersede and s.overflow == "park" and s.long_wait < 1 and s.flakiness > 0.1,
+    ),
+    "keeping the writes of a superseded record": (
+        *(Job, "roll_back", lambda *_: None),
+        lambda s: s.supersede == "running" and s.overflow == "wait" and _has(s, "Call") and s.keys < 8,
+    ),
+    "forgetting a record's attempts": (
+        *(StoredAttempts, "recall", lambda *_: None),
+        lambda s: _has(s, "Stubborn") and s.long_wait == 1 and s.settings["buffer_records"] < 40,
+    ),
+    "trying again at once after a takeover": (
+        *(StoredAttempts, "time_left", lambda *_: 0),
+        lambda s: _has(s, "Stubborn") and s.long_wait == 30 and _crashes(s),
+    ),
     "queueing a recovered record behind later ones": (
         *(Parking, "_is_recovered", lambda *_: False),
         lambda s: s.overflow == "park" and s.settings["buffer_records"] < 10 and _crashes(s) and _has(s, "Call"),

@@ -16,6 +16,7 @@ from tests.simulation.model import DEAD, Event, Item, Serial, in_time_order
 from tests.simulation.part_steps import Parts
 from tests.simulation.scenario import GROUP, SOURCE
 from tests.simulation.steps import Checksum, KeyBy, TableJoin
+from tests.simulation.waits import DELAY, RAN
 from tests.support.checkers import (
     Bounded,
     Broken,
@@ -31,6 +32,7 @@ from tests.support.checkers import (
     WholeRecords,
 )
 from tests.support.receipts import DurableOnce
+from tests.support.waits import KeptSchedule, LastRuns, OneAtATime
 
 _decode = msgspec.json.Decoder(Event).decode
 
@@ -40,9 +42,11 @@ def judge(world):
     for steps in scenario.stages:
         serial = Serial(steps, items, [scenario.beside.name] if scenario.beside else [])
         stage = StageVerdict(world, steps, serial, topic)
-        stage.check_sinks()
         stage.check_calls()
         stage.check_parts()
+        if scenario.supersede:
+            stage = StageVerdict(world, steps, Serial(steps, _not_superseded(world, items)), topic)
+        stage.check_sinks()
         stage.check_states()
         if stage.onward:
             topic = names.repartition(GROUP, stage.onward.name)
@@ -52,8 +56,18 @@ def judge(world):
     tasks = scenario.partitions * len(scenario.stages)
     History(samples={"buffered": world.buffered}).check(Bounded(buffered=3 * world.settings.buffer_records + tasks))
     History(endings=world.watch.endings).check(Loud())
+    if attempts := world.service.attempts:
+        History().check(KeptSchedule(attempts.tries, DELAY))
     if receipts := world.service.receipts:
         History(calls=world.service.calls).check(DurableOnce(receipts, scenario.has_zombies))
+
+
+def _not_superseded(world, items):
+    """The model then finds any effect that the others have had."""
+    ran, dead = ([item.id for item, _ in _read(world, topic)] for topic in (RAN, DEAD))
+    inputs = [Input(item.id, item.key, item.partition) for item in items]
+    History(inputs, outputs=[*map(Output, ran)], dead_letters=dead).check(LastRuns())
+    return [item for item in items if item.id in ran or item.id in dead]
 
 
 def _read(world, topic, origin=None):
@@ -99,10 +113,11 @@ class StageVerdict:
         scenario = self._world.scenario
         is_cut = not self._exact and scenario.metadata_limit < 4096
         may_redo = scenario.has_zombies or is_cut or not self._commits
+        order = OneAtATime() if scenario.supersede else KeyOrder()
         for step, items in self._serial.calls.items():
             if calls := [call for call in self._world.service.calls if call.step == step]:
                 inputs = [Input(item.id, item.key, item.partition, item.offset) for item in items]
-                History(inputs, calls, commits=self._commits).check(KeyOrder(), *([] if may_redo else [NoRedo()]))
+                History(inputs, calls, commits=self._commits).check(order, *([] if may_redo else [NoRedo()]))
 
     def check_parts(self):
         for step in self._steps:

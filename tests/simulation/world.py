@@ -18,7 +18,7 @@ from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._broker.protocol import Committed, Partition, Unavailable
 from asyncstreams._core import buffer, inputs
 from asyncstreams._state import timer_index
-from asyncstreams._task import restore, transactional, unparking
+from asyncstreams._task import long_waits, restore, transactional, unparking
 from asyncstreams._testing.virtual_time import START, VirtualClock
 from tests.simulation import verdict
 from tests.simulation.ledger import Ledger
@@ -58,6 +58,7 @@ def simulate(seed):
             world = World(seed, loop, Path(root))
             for owner, name, value in _shrunken_limits(world.scenario.page):
                 stack.enter_context(patch.object(owner, name, value))
+            stack.enter_context(patch.object(long_waits, "LONG_WAIT", world.scenario.long_wait))
             loop.run_until_complete(world.run())
         verdict.judge(world)
     except Exception as error:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tests.support.checkers import Checker, _require
+from tests.support.checkers import Checker, KeyOrder, _require
 
 
 class LastRuns(Checker):
@@ -19,6 +19,14 @@ class LastRuns(Checker):
             must_run = record.key is None or last[record.partition, record.key] is record
             if must_run and record.id not in through:
                 yield f"{record.id!r} is the last of key {record.key!r}, and did not run"
+
+
+class OneAtATime(KeyOrder):
+    """A key's calls never overlap. A crash may bring back a record that was superseded, so they have no set order."""
+
+    def faults(self, history):
+        _require(inputs=history.inputs, calls=history.calls)
+        yield from self._overlaps(history, sorted(history.calls, key=lambda call: call.started))
 
 
 class Try(NamedTuple):
