@@ -167,7 +167,7 @@ BUGS = {
     ),
     "forgetting a record's attempts": (
         *(StoredAttempts, "recall", lambda *_: None),
-        lambda s: _has(s, "Stubborn") and s.long_wait == 1 and s.settings["buffer_records"] < 40,
+        lambda s: _has(s, "Stubborn") and s.long_wait == 30 and s.settings["buffer_records"] > 100 and _crashes(s),
     ),
     "trying again at once after a takeover": (
         *(StoredAttempts, "time_left", lambda *_: 0),
