@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import time
 from contextlib import suppress
@@ -206,3 +207,31 @@ def test_history_has_the_live_ids_and_the_tables_of_its_time(operator, outsider,
     assert [value for _, value in live[1:3]] == [[[20, "early"], "global"], [[30, "late"], "global"]]
     assert operator.rows(f"run --from {iso(BASE + 15)} --to {iso(BASE + 35)}", "value") == live[1:3]
     assert outsider.ends(f"{unique}-out") == ends
+
+
+@pytest.mark.slow
+def test_an_interrupted_send_says_how_far_it_came(operator, outsider, shell, unique):
+    operator.app(PLAIN)
+    operator.rows("create")
+    process = shell.start(operator.line("send"))
+    process.stdin.write(b"1\n2\n")
+    process.stdin.flush()
+    eventually(lambda: outsider.ends(f"{unique}-in") == [2])
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 1
+    assert re.fullmatch(
+        r"error: Interrupted\. (It had sent 2 records, up to line 2 |The next 2 may).*\n", shell.read("log")
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["tail --topic @-in", "run --from start"])
+def test_a_closed_pipe_ends_the_output_quietly(operator, outsider, shell, unique, line):
+    operator.app(PLAIN)
+    operator.rows("create")
+    outsider.send(f"{unique}-in", [("k", "1")] * 20_000)
+    process = shell.start(operator.line(line))
+    assert json.loads(process.stdout.readline())["value"] == 1
+    process.stdout.close()
+    assert process.wait(30) == 0
+    assert "rror" not in shell.read("log")

@@ -166,3 +166,13 @@ def test_a_plan_that_is_out_of_date_is_not_carried_out(operator, outsider, shell
     process.communicate(b"y\n")
     assert "has made progress since the plan was shown" in shell.read("log")
     assert outsider.committed(unique, f"{unique}-in") == [3]
+
+
+@pytest.mark.slow
+def test_the_plan_says_where_the_partitions_without_an_offset_will_start(operator, outsider, unique):
+    operator.app("topology.source('@-in', value=int).sink('@-out')", offset_reset="latest")
+    outsider.create(f"{unique}-in", 2)
+    operator.write("@-in", [("k", "7", BASE)], partition=1)
+    assert f"whatever offset_reset says: {unique}-in[1]." in operator("seek --to end --partition 0 --yes").err
+    operator.run()
+    assert operator.rows("tail", "value") == [7]

@@ -136,6 +136,10 @@ class _Seeking:
         if kept := sum(move.kept_finished for move in changes.moves):
             yield f"Beyond the target, {counted(kept, 'offset')} had finished and will not run again, unless --rerun."
         topics = {partition.topic for partition in self._targets}
+        others = set(self._layout.partitions(sorted(topics))) - self._targets.keys() - changes.before.keys()
+        if others and self._settings.offset_reset != "earliest":
+            listed = ", ".join(map(str, sorted(others)))
+            yield f"These have no offset, and will be read from their start whatever offset_reset says: {listed}."
         if self._time not in (None, START, END) and any(self._layout.feeds[each].input.timestamp for each in topics):
             yield "The time is looked up among Kafka's timestamps, and not those that timestamp= gives."
         if changes.stages and (tables := [topic for topic in self._sources("table") if topic not in topics]):

@@ -4,7 +4,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from asyncstreams._api.errors import AsyncStreamsError, BrokerError
+from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._broker.protocol import Broker, Outgoing, Partition, Producer
 from asyncstreams._cli.daily.reading import partitions_of
 from asyncstreams._cli.daily.shell import Output, connected, load
@@ -45,7 +45,9 @@ def send(args: argparse.Namespace) -> int:
         connected(settings, sending.run)
     except KeyboardInterrupt:
         raise AsyncStreamsError(f"Interrupted. {sending.extent()}") from None
-    except (BadLine, BrokerError) as error:
+    except UsageError:
+        raise
+    except AsyncStreamsError as error:
         raise AsyncStreamsError(f"{printable(str(error)).removesuffix('.')}. {sending.extent()}") from None
     return CLEAN
 

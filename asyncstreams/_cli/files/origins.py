@@ -55,7 +55,8 @@ class Origins(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         message = record.getMessage()
-        record.msg, record.args = self.rewrite(message).replace("Give them keys", "Give them keys with --key"), ()
+        advice = "Give them keys with --key" if self._files else "Give them keys"
+        record.msg, record.args = self.rewrite(message).replace("Give them keys", advice), ()
         # Workers, topics and partitions mean nothing here, and every dead letter is shown when it is written.
         return not (message.startswith(("Starting ", "Created ", "Assigned ")) or "It was dead-lettered" in message)
 
