@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from asyncstreams._api.errors import AsyncStreamsError
-from asyncstreams._cli import describe, replay, reset, run, status, top
+from asyncstreams._cli import control, describe, replay, reset, run, status, top
 from asyncstreams._cli.child import DELIBERATE
 from asyncstreams._cli.daily import create, get, letters, seek, send, tail
 from asyncstreams._cli.exits import CLEAN, MISUSED, explain
@@ -15,7 +15,7 @@ from asyncstreams._cli.files.printer import nobody_reads
 from asyncstreams._cli.logs import start_logs
 from asyncstreams._cli.parser import Parser
 
-_COMMANDS = (run, describe, create, send, tail, get, letters, seek, top, status, replay, reset)
+_COMMANDS = (run, describe, create, send, tail, get, letters, seek, top, status, control, replay, reset)
 
 
 def build_parser() -> Parser:

@@ -3,7 +3,6 @@
 import argparse
 import re
 import sys
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -56,8 +55,7 @@ def add_command(subparsers: Commands) -> None:
     selectors.add_argument("--step", metavar="NAME", help="a step, as `describe` names it")
     selectors.add_argument("--topic", metavar="NAME", help="a topic that the app reads")
     options = parser.add_argument_group("options for set")
-    # Here --concurrency is the step's, so the setting of that name has no flag.
-    options.add_argument("--concurrency", dest="calls", metavar="N", help="the step's calls at once on each worker")
+    options.add_argument("--concurrency", metavar="N", help="the step's calls at once on each worker")
     options.add_argument("--rate", metavar="N/TIME", help="such as 100/1s for the app, or 5/1m/worker for each worker")
     options.add_argument("--timeout", metavar="TIME", help="for each call, such as 30 or 30s, 500ms or 2m")
     add_app_arguments(parser, without=("concurrency",))
@@ -67,12 +65,15 @@ def add_command(subparsers: Commands) -> None:
 
 
 def control(args: argparse.Namespace) -> int:
-    arguments = _arguments(args.verb, vars(args) | {"concurrency": args.calls})
+    arguments = read_arguments(args)
     complete(_control(*compile_app(args), args.verb, arguments))
     return CLEAN
 
 
-def _arguments(verb: str, flags: Mapping[str, Any]) -> dict[str, Any]:
+def read_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """What the verb's method takes."""
+    verb = args.verb
+    flags = vars(args)
     if verb not in _VERBS:
         raise UsageError(f"{verb!r} is not a verb.{nearest(verb, _VERBS)} The verbs are {', '.join(_VERBS)}.")
     given = {name: flags[name] for name in (*_SELECTORS, *_OPTIONS, "reason") if flags[name] is not None}

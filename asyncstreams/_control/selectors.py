@@ -55,6 +55,8 @@ def check(layout: Layout, selector: Selector) -> None:
         _require(selector.name, [node.name for node in nodes if node.build or node.input], "step", "steps")
     elif selector.kind == "topic":
         _require(selector.name, layout.inputs, "source or table topic", "topics that it reads")
+    elif selector.kind == "tenant" and not any(stage.has_tenants for stage in layout.plan.stages):
+        raise UsageError("The topology has no tenants. Give a source or a key_by tenant=, or select by key.")
 
 
 def tunable_step(layout: Layout, name: str) -> Node:

@@ -23,7 +23,7 @@ def of_pause(plan: Plan, pause: Pause) -> Control:
     name = printable(selector.name)
     return Control(
         kind="pause",
-        summary=f"{_subject(selector)} is paused.",
+        summary=f"{subject(selector)} is paused.",
         since=pause.at / 1000,
         reason=printable(pause.reason),
         undo=command(plan, "resume", *selector_flags(selector)),
@@ -66,7 +66,7 @@ def _key(keys: tuple[bytes, ...]) -> str | None:
     return key_text(next(iter(keys), None) if text is None else text.encode())
 
 
-def _subject(selector: Selector) -> str:
+def subject(selector: Selector) -> str:
     match selector.kind:
         case "app":
             return "The whole app"

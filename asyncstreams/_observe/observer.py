@@ -12,11 +12,15 @@ from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._core.phase import Hold
 from asyncstreams._core.task import Task
+from asyncstreams._formats.controls import Pause
 from asyncstreams._observe import offsets, survey
+from asyncstreams._observe.controls import in_force
 from asyncstreams._observe.losses import Losses
 from asyncstreams._observe.meter import Meter, Reading
 from asyncstreams._observe.offsets import Offsets
+from asyncstreams._observe.pauses import Pauses
 from asyncstreams._observe.phases import is_ready, outage, phase
+from asyncstreams._observe.remedies import with_commands
 from asyncstreams._observe.sampler import Sampler
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import Status, Verdict
@@ -101,6 +105,9 @@ class Observer:
             tasks,
             snapshot,
             tenants=TenantSurvey(snapshot, capacity.runners.tenants),
+            pauses=Pauses(worker.controls.board.all(Pause), snapshot, self._context.environment.wall(), private=False),
+            calls=[call for program in worker.programs.values() for call in program.calls],
+            set_rates=worker.controls.overrides.rates,
             steps=steps,
             partitions=[
                 each for lifecycle in self._lifecycles() for each in survey.partitions(lifecycle, snapshot, known)
@@ -141,13 +148,14 @@ class Observer:
             tenants=found.tenants.listed(),
             active_tenants=len(found.tenants.records),
             paused_tenants=len(found.tenants.paused),
+            controls=tuple(in_force(worker.plan, worker.controls.board)),
             history=tuple(self._history),
         )
         self.latest = (status, now)
         return self.latest
 
     def _verdict(self, found: Findings) -> Verdict:
-        return self.sampler.blocked or phase(self._worker, self._unanswered) or judge(found)
+        return self.sampler.blocked or phase(self._worker, self._unanswered) or with_commands(judge(found), found)
 
     def _lifecycles(self) -> list[TaskLifecycle]:
         return list(self._worker.membership.lifecycles.values())

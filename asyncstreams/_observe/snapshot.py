@@ -29,6 +29,7 @@ _ACTIVITIES: dict[Wait, Activity] = {
     Wait.TENANT: "tenant_limit",
     Wait.TENANT_PAUSE: "tenant_pause",
     Wait.BREAKER: "breaker",
+    Wait.PAUSE: "paused",
     Wait.RETRY: "retry",
     Wait.BATCH: "batch",
     Wait.PARTS: "slot",  # None of them has started.
@@ -149,6 +150,8 @@ class JobSnapshot:
         self.by_step[_step_name(job.operator), activity] += 1
         if activity == "running":
             self.called_at[job] = carrier.called_at
+        if activity == "paused":  # However it fared before, it is not stuck.
+            return
         if (job.retries or carrier.retries) and (retries := job.retries_here or carrier.retries_here):
             if isinstance(retries.error, RetryAfter):
                 if activity == "retry":

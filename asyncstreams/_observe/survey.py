@@ -52,7 +52,9 @@ def steps(worker: Worker, snapshot: JobSnapshot, now: Reading, then: Reading) ->
                 running=running,
                 waiting=heads - running,
                 behind=sum(count for (step, _), count in snapshot.behind.items() if step == node.name),
-                concurrency=gate.permits if gate and (node.policy.concurrency or node.policy.run_in) else None,
+                concurrency=gate.permits
+                if gate and (gate.override or node.policy.concurrency or node.policy.run_in)
+                else None,
                 open_breakers=len(gate.circuits.open) if gate and gate.circuits else 0,
                 latency=latency,
                 latency_p99=p99,

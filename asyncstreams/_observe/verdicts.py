@@ -4,14 +4,17 @@ Trouble goes before limits, since a limit is often only its symptom: a broker th
 busy CPU fills every slot. Among limits, the one that the most records wait for is the one to lift.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
 
 from asyncstreams._broker.protocol import Holdup
+from asyncstreams._calls.call import Call
+from asyncstreams._calls.policies import Limit
 from asyncstreams._core.job import Job
 from asyncstreams._core.phase import Hold
 from asyncstreams._core.task import Task
+from asyncstreams._observe.pauses import Pauses
 from asyncstreams._observe.phases import held_up
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import PartitionStatus, StepStatus, Unfinished, Verdict
@@ -37,6 +40,9 @@ class Findings:
     tasks: list[Task]
     snapshot: JobSnapshot
     tenants: TenantSurvey
+    pauses: Pauses
+    calls: list[Call]
+    set_rates: Mapping[str, Limit]  # Those that controls have given steps.
     steps: dict[str, StepStatus]
     partitions: list[PartitionStatus]
     progresses: bool  # Whether anything has finished lately.
@@ -50,22 +56,34 @@ class Findings:
     committing: float  # For how many seconds the oldest commit has been under way.
     losing: Verdict | None  # Set if a step drops most of its records.
 
+    def call(self, step: str | None) -> Call | None:
+        return next((call for call in self.calls if call.name == step), None)
+
+    def rate(self, step: str) -> Limit | None:
+        call = self.call(step)
+        return self.set_rates.get(step, call.policy.rate if call else None)
+
 
 def judge(found: Findings) -> Verdict:
     stuck, urgent = _stuck(found)
+    paused = found.pauses.verdict()
     return (
-        _breaker(found)
+        (paused if found.pauses.stops_everything else None)
+        or _breaker(found)
         or found.tenants.pause_verdict(found.plan)
         or (stuck if urgent else None)
         or found.losing
+        or (paused if found.pauses.holds_records and any(map(_is_full, found.tasks)) else None)
         or _cpu(found)
         or _limit(found)
         or found.tenants.limit_verdict()
         or stuck
+        or (paused if found.pauses.holds_records else None)
         or _told_to_wait(found)
         or _lanes(found)
         or _buffer(found)
         or _fetching(found)
+        or paused
         or _partitions(found)
         or _nothing(found)
     )
@@ -209,10 +227,10 @@ def _limit(found: Findings) -> Verdict | None:
 
 def _rate_limit(found: Findings, records: str) -> Verdict:
     step = found.steps[found.snapshot.busiest("rate_limit") or ""]
-    nodes = (node for stage in found.plan.stages for node in stage.nodes)
-    limit = next((node.policy.rate for node in nodes if node.name == step.name), None)
+    limit = found.rate(step.name)
+    call = found.call(step.name)
     amount = f" of {limit._amount:,g} in {duration(limit._per)}" if limit else ""
-    amount += " for each key" if limit and limit._key else ""
+    amount += " for each key" if call and call.policy.rate and call.policy.rate._key else ""
     summary = f"Step {step.name} is held to its rate limit{amount}, with {records} waiting."
     remedy = f"Raise the Limit if the service allows it, or make fewer calls with map_batch. {_NO_PARTITIONS}"
     return Verdict("rate_limit", summary, remedy, step.name)
@@ -220,8 +238,8 @@ def _rate_limit(found: Findings, records: str) -> Verdict:
 
 def _step_limit(found: Findings, records: str) -> Verdict:
     step = found.steps[found.snapshot.busiest("step_limit") or ""]
-    nodes = (node for stage in found.plan.stages for node in stage.nodes)
-    if any(node.name == step.name and node.policy.concurrency == "auto" for node in nodes):
+    call = found.call(step.name)
+    if call and call.gate and call.gate.adaptive and not call.gate.override:
         calls = counted(step.concurrency or 0, "call")
         summary = f'Step {step.name} is at the {calls} that concurrency="auto" allows{_pace(step)}'
         remedy = f"If that number stays, the service that it calls has no more to give. {_NO_PARTITIONS}"

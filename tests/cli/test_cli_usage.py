@@ -179,6 +179,7 @@ def test_describe_shows_the_steps_and_every_topic(shell):
     assert "map score  (timeout 5 s, 4 attempts, 50 per 1 s)\n" in steps
     assert "+- final: write counts\n" in steps
     assert {line.split()[0] for line in topics.splitlines()} == {
+        "shop.controls.manifest",
         *("orders", "customers", '/logs-["<b>]+/', "small", "counts", "dead", "shop.by-shop.repartition"),
         *("shop.n.changelog", "shop.customers.changelog", "shop.manifest", "shop.progress", "shop.replayed"),
         *("shop.orders.replay", "shop.customers.replay", "shop.shop.by-shop.repartition.replay"),

@@ -39,7 +39,7 @@ class ControlsFollower:
         self._membership = membership
         self._skips = Skips(context, capacity, membership, self.topic, self._enforce)
         self.brakes = Brakes(programs, capacity.runners.scheduler, self._skips.wants, self._skips.look)
-        self._overrides = Overrides(capacity, programs)
+        self.overrides = Overrides(capacity, programs)
         self._may_create = context.settings.create_topics
         self._has_complained = False
         self._engaged = asyncio.Event()
@@ -119,7 +119,7 @@ class ControlsFollower:
 
     def _enforce(self) -> None:
         self._skips.follow(self.board)
-        self._overrides.set(self.board.all(Override))
+        self.overrides.set(self.board.all(Override))
         paused = Selection(pause.selector for pause in self.board.all(Pause))
         self.brakes.set(paused, skipping=self._skips.is_active)
         if self.board.records:

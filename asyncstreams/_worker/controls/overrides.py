@@ -8,6 +8,7 @@ from asyncstreams._calls.call import Call
 from asyncstreams._calls.gates import Gate
 from asyncstreams._calls.policies import Limit, Policy
 from asyncstreams._formats.controls import Override, Rate
+from asyncstreams._operators.batches import MapBatch
 from asyncstreams._plan import Stage
 from asyncstreams._task.context import Capacity
 from asyncstreams._task.program import Program
@@ -27,7 +28,7 @@ class Overrides:
         self._runners = capacity.runners
         self._programs = programs
         self._options: dict[str, _Options] = {}
-        self._rates: dict[str, Limit] = {}
+        self.rates: dict[str, Limit] = {}
 
     def set(self, overrides: Iterable[Override]) -> None:
         """An override of a step that this topology lacks has no effect."""
@@ -58,17 +59,17 @@ class Overrides:
             gate.running = sum(call.running for call in calls)
             for call in calls:
                 call.gate = gate
-                call.needs_slot |= not call.takes_batches
+                call.needs_slot |= not isinstance(call, MapBatch)  # Only its batches take a slot.
         return gate
 
     def _set_rate(self, stage: Stage, calls: list[Call], rate: Rate | None) -> None:
         step = calls[0].name
         usual = calls[0].policy.rate
-        if replaced := self._rates.pop(step, None):
+        if replaced := self.rates.pop(step, None):
             self._limits.forget(replaced)
         if rate:
-            self._rates[step] = Limit(rate.amount, rate.per, rate.scope)
-        limit = self._rates.get(step, usual)
+            self.rates[step] = Limit(rate.amount, rate.per, rate.scope)
+        limit = self.rates.get(step, usual)
         limiter = self._limits.limiter(limit, stage.name) if limit else None
         if not (limiter and usual and usual._key):
             self._gate(stage, calls).set_limiter(limiter)
