@@ -22,6 +22,8 @@ from asyncstreams._environment import Environment
 from asyncstreams._graph.stream import GlobalTable, Table, WindowedTable
 from asyncstreams._observe import http
 from asyncstreams._observe.observer import Observer
+from asyncstreams._observe.reporter import Reporter
+from asyncstreams._observe.roster import Peers
 from asyncstreams._observe.server import serve_worker
 from asyncstreams._observe.status import Status
 from asyncstreams._plan import Plan
@@ -139,8 +141,13 @@ class Launch:
     async def _run_observed(self) -> None:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._observer.watching())
+            reporter = Reporter(self.worker, self._observer)
+            if not self.worker.context.environment.as_json:  # A run on files has no group.
+                self.worker.companions.append(reporter.reporting())
             if self._listener:
-                stack.enter_context(serve_worker(self._listener, self._observer))
+                peers = Peers(self.worker, reporter)
+                self.worker.companions.append(peers.watching())
+                stack.enter_context(serve_worker(self._listener, self._observer, peers))
                 log.info("Serving the dashboard, metrics and probes at %s", self.url)
             if self._tracing:
                 self.worker.tracer = tracer = self._tracing.Tracing(self.worker.context)

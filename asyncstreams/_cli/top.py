@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from http.client import HTTPException
-from textwrap import wrap
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
@@ -18,8 +17,10 @@ import msgspec
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._cli.exits import CLEAN
+from asyncstreams._cli.members import member_lines, verdict_lines
 from asyncstreams._cli.parser import Commands
-from asyncstreams._observe.status import PartitionStatus, Status, StepStatus
+from asyncstreams._observe.group import Group
+from asyncstreams._observe.status import PartitionStatus, Status, StepStatus, Unfinished
 from asyncstreams._observe.text import columns, counted, duration, printable
 
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"  # The alternate screen, without a cursor.
@@ -36,61 +37,81 @@ def add_command(subparsers: Commands) -> None:
 
 
 def top(args: argparse.Namespace) -> int:
-    url = _status_url(args.url)
-    status = _fetch(url)
+    url = _server_url(args.url)
+    group = _fetch(url)
     if args.once or not sys.stdout.isatty():
-        _write("\n".join(render(status, 120)) + "\n")
+        _write("\n".join(render(group, 120)) + "\n")
         return CLEAN
     _write(_ENTER)
     try:
         with suppress(KeyboardInterrupt):
-            _watch(url, status)
+            _watch(url, group)
     finally:
         _write(_LEAVE)
     return CLEAN
 
 
-def render(status: Status, width: int) -> list[str]:
+def render(group: Group, width: int) -> list[str]:
     """Every line goes through `printable`, since the status comes from the network."""
+    status = group.total
     points = status.history[-max(1, width - 10) :]
     steps = [["STEP", "RATE/S", "RUNNING", "WAITING", "MEAN", "P99", "FAILED", "GIVEN UP"], *map(_step, status.steps)]
     worst_first = sorted(status.partitions, key=lambda each: -int((each.oldest.age if each.oldest else 0) // 5))
     heads = ["PARTITION", "BACKLOG", "LAG", "WINDOW", "OLDEST UNFINISHED"]
+    partitions = [row for each in worst_first for row in _partition(each)]
+    behind = f"backlog {status.backlog:,}  lag {status.lag:,}" if status.backlog_known else "backlog unknown"
     lines = [
-        f"{status.group}  {counted(status.workers, 'worker')}  {status.rate:,.0f}/s  backlog {status.backlog:,}  "
-        f"lag {status.lag:,}  slots {status.running:,}/{status.concurrency:,}  loop {status.loop_load:.0%}",
+        f"{status.group}  {counted(status.workers, 'worker')}  {status.rate:,.0f}/s  {behind}  "
+        f"slots {status.running:,}/{status.concurrency:,}  loop {status.loop_load:.0%}",
         "",
-        *wrap(printable(status.verdict.summary), width),
-        *wrap(printable(status.verdict.remedy), width),
+        *verdict_lines(status.verdict, width),
         "",
+        *([*member_lines(group.members, width), ""] if len(group.members) > 1 else []),
+        *([group.notice, ""] if group.notice else []),
         f"rate     {_spark([point[1] for point in points])}",
         f"backlog  {_spark([point[2] for point in points])}",
         "",
         *columns(steps, "<>>>>>>>"),
         "",
-        *columns([heads, *map(_partition, worst_first)], "<>><<"),
+        *columns([heads, *partitions], "<>><<"),
         "Window: · finished  █ running  ░ waiting",
     ]
     if status.standbys:
-        lag = sum(each.lag or 0 for each in status.standbys)
-        lines.insert(1, f"{counted(len(status.standbys), 'standby')}  lag {lag:,}")
+        lags = [each.lag for each in status.standbys]
+        lag = "unknown" if None in lags else f"{sum(filter(None, lags)):,}"
+        lines.insert(1, f"{counted(len(lags), 'standby')}  lag {lag}")
     return [printable(line) for line in lines]
 
 
-def _status_url(given: str) -> str:
+def _server_url(given: str) -> str:
     url = f"127.0.0.1:{given.lstrip(':')}" if re.fullmatch(r":?\d+", given) else given
     url = url if "://" in url else f"http://{url}"
     with suppress(ValueError):
         place = urlsplit(url)
         if place.scheme in ("http", "https") and place.hostname and place.port != 0 and "@" not in place.netloc:
-            return f"{place.scheme}://{place.netloc}{place.path.rstrip('/').removesuffix('/status')}/status"
+            return f"{place.scheme}://{place.netloc}{place.path.rstrip('/').removesuffix('/status')}"
     raise UsageError("top takes the address that the app's http setting gives, such as http://localhost:8080 or 8080.")
 
 
-def _fetch(url: str) -> Status:
+def _get(url: str) -> bytes:
+    with build_opener(ProxyHandler({})).open(url, timeout=10) as reply:
+        return bytes(reply.read(64 << 20))
+
+
+def _get_group(url: str) -> Group:
+    """The first release has only `/status`."""
     try:
-        with build_opener(ProxyHandler({})).open(url, timeout=10) as reply:
-            return msgspec.json.decode(reply.read(64 << 20), type=Status)
+        return msgspec.json.decode(_get(f"{url}/group"), type=Group)
+    except HTTPError as error:
+        if error.code != 404:
+            raise
+        error.close()
+    return Group(total=msgspec.json.decode(_get(f"{url}/status"), type=Status), members=())
+
+
+def _fetch(url: str) -> Group:
+    try:
+        return _get_group(url)
     except HTTPError as error:
         error.close()
         raise AsyncStreamsError(f"{url} answered {error.code}. Is an app of asyncstreams up there?") from None
@@ -101,15 +122,15 @@ def _fetch(url: str) -> Status:
         raise AsyncStreamsError(f"{url} does not give the status of this release of asyncstreams.") from None
 
 
-def _watch(url: str, status: Status) -> None:
+def _watch(url: str, group: Group) -> None:
     notice: list[str] = []
     while True:
         width, height = shutil.get_terminal_size()
-        lines = (notice + render(status, width - 1))[:height]
+        lines = (notice + render(group, width - 1))[:height]
         _write(_HOME + "\n".join(line[: width - 1] + _CLEAR_LINE for line in lines) + _CLEAR_REST)
         time.sleep(1)
         try:
-            status, notice = _fetch(url), []
+            group, notice = _fetch(url), []
         except AsyncStreamsError as error:
             notice = [printable(f"OUT OF DATE. {error}"), ""]
 
@@ -126,16 +147,24 @@ def _spark(values: Sequence[float]) -> str:
 
 def _step(step: StepStatus) -> list[str]:
     times = ["" if seconds is None else duration(seconds) for seconds in (step.latency, step.latency_p99)]
-    counts = [f"{count:,}" for count in (step.running, step.waiting, step.failed, step.given_up)]
-    return [step.name, f"{step.rate:,.0f}", *counts[:2], *times, *counts[2:]]
+    counts = [f"{count:,}" for count in (step.running, step.waiting + step.behind, step.failed, step.given_up)]
+    return [step.name, f"{step.rate:,.0f}" if step.counted else "?", *counts[:2], *times, *counts[2:]]
 
 
-def _partition(each: PartitionStatus) -> list[str]:
+def _record(record: Unfinished) -> str:
+    key = "(no key)" if record.key is None else record.key or "(empty key)"
+    place = "timer" if record.offset is None else f"@{record.offset}"
+    return f"{key} {place} {duration(record.age)} {record.step or ''} {record.error or ''}"
+
+
+def _partition(each: PartitionStatus) -> list[list[str]]:
+    """A row for it, and one for each further key that is stuck."""
     about = "" if each.state == "active" else each.state + (f" {each.restored:.0%}" if each.restored else "")
-    if record := each.oldest:
-        about = f"{record.key or 'null'} @{record.offset} {duration(record.age)} {record.step} {record.error or ''}"
+    if each.oldest:
+        about = _record(each.oldest)
+    others = [["", "", "", "", _record(record)] for record in each.stuck if record != each.oldest]
     size = math.ceil(len(each.window) / _WINDOW) or 1
     ranges = (each.window[at : at + size] for at in range(0, len(each.window), size))
     window = "".join("█" if any(c[1] for c in cells) else "░" if any(c[2] for c in cells) else "·" for cells in ranges)
-    numbers = ["" if number is None else f"{number:,}" for number in (each.backlog, each.lag)]
-    return [f"{each.topic}[{each.partition}]", *numbers, window, about]
+    numbers = ["?" if number is None else f"{number:,}" for number in (each.backlog, each.lag)]
+    return [[f"{each.topic}[{each.partition}]", *numbers, window, about], *others]

@@ -41,6 +41,8 @@ def internal_topics(layout: Layout, settings: Settings) -> dict[str, str]:
     topics[names.controls(group)] = "controls, compacted, optional"
     if layout.plan.reads_ids:
         topics[names.source_ids(group)] = "which topics the sources are, compacted"
+    if settings.http or names.reports(group) in layout.counts:
+        topics[names.reports(group)] = "the workers' reports, kept for an hour"
     topics |= {topic: "replayed dead letters" for topic, feed in layout.feeds.items() if feed.replays}
     if settings.dead_letter:
         topics |= {names.replay(group, topic): "replayed dead letters" for topic in layout.inputs}

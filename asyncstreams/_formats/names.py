@@ -41,6 +41,11 @@ def controls(group: str) -> str:
     return f"{group}.controls.manifest"
 
 
+def reports(group: str) -> str:
+    """It ends as a manifest does, for the same reason."""
+    return f"{group}.workers.manifest"
+
+
 def progress(group: str) -> str:
     return f"{group}.progress"
 

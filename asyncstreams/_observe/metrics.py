@@ -13,6 +13,7 @@ from asyncstreams._observe.meter import Reading
 from asyncstreams._observe.status import Kind, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SAID_BY_OTHERS = ("silent_worker", "missing_worker")
 
 # Each is a name, the attribute that it shows, and its help. A name that ends in _total is a counter's.
 _OF_WORKER = (
@@ -99,7 +100,7 @@ def _families(status: Status, reading: Reading) -> Iterator[Metric]:
     yield _family("oldest_unfinished_age_seconds", "How long the oldest record has been in hand.", by_partition, ages)
     lags = {(group, each.topic, str(each.partition)): each.lag for each in status.standbys}
     yield _family("standby_lag_records", "Changelog offsets that a standby copy has yet to read.", by_partition, lags)
-    verdicts = {(group, kind): kind == status.verdict.kind for kind in get_args(Kind)}
+    verdicts = {(group, kind): kind == status.verdict.kind for kind in get_args(Kind) if kind not in _SAID_BY_OTHERS}
     yield _family("verdict", "1 for what limits the worker.", ["group", "kind"], verdicts)
     latencies = HistogramMetricFamily("asyncstreams_step_duration_seconds", "How long calls took.", labels=by_step)
     for name, counts in reading.steps.items():

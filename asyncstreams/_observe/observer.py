@@ -86,12 +86,22 @@ class Observer:
     def status(self) -> Status:
         return self.survey()[0]
 
+    def without_user_data(self) -> Status:
+        """Keys are only marks, and errors only types."""
+        return self._survey(private=True)[0]
+
     def survey(self) -> tuple[Status, Reading]:
+        self.latest = self._survey(private=False)
+        return self.latest
+
+    def _survey(self, *, private: bool) -> tuple[Status, Reading]:
         worker = self._worker
         membership = worker.membership
         capacity = worker.capacity
         tasks = membership.tasks()
-        snapshot = JobSnapshot(membership.drivers(), worker.loop.time(), secrets_of(self._context.settings))
+        snapshot = JobSnapshot(
+            membership.drivers(), worker.loop.time(), secrets_of(self._context.settings), private=private
+        )
         known = self._offsets()
         now = self._meter.read(tasks)
         then = self._meter.earlier(now.at)
@@ -151,8 +161,7 @@ class Observer:
             controls=tuple(in_force(worker.plan, worker.controls.board)),
             history=tuple(self._history),
         )
-        self.latest = (status, now)
-        return self.latest
+        return status, now
 
     def _verdict(self, found: Findings) -> Verdict:
         return self.sampler.blocked or phase(self._worker, self._unanswered) or with_commands(judge(found), found)

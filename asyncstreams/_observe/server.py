@@ -15,10 +15,12 @@ from typing import Protocol
 import msgspec
 
 from asyncstreams._observe import http, metrics
+from asyncstreams._observe.group import Group, Member, gather
 from asyncstreams._observe.http import Reply
 from asyncstreams._observe.merge import merge
 from asyncstreams._observe.meter import Reading
 from asyncstreams._observe.observer import Observer
+from asyncstreams._observe.roster import Peers
 from asyncstreams._observe.status import Status, Verdict
 from asyncstreams._observe.text import duration
 
@@ -27,17 +29,20 @@ log = logging.getLogger("asyncstreams")
 _FRESH_FOR = 0.2  # However many ask, a worker takes stock no more often.
 _LOOP_PATIENCE = 2
 _WORKER_PATIENCE = 4
+_ROSTER_PATIENCE = 1.5
+_SCRIPTS = ("dagre.min.js", "words.js", "topology.js", "charts.js", "tables.js", "script.js")
 
 
 class _Pages(Protocol):
     async def status(self) -> Status | None: ...
+    async def group(self) -> Group | None: ...
     async def metrics(self) -> bytes: ...
     async def fault(self) -> str | None: ...
     async def ready(self) -> bool: ...
 
 
-def serve_worker(listener: socket.socket, observer: Observer) -> AbstractContextManager[None]:
-    return _serve(listener, _Worker(observer))
+def serve_worker(listener: socket.socket, observer: Observer, peers: Peers) -> AbstractContextManager[None]:
+    return _serve(listener, _Worker(observer, peers))
 
 
 @asynccontextmanager
@@ -57,10 +62,10 @@ def _serve(listener: socket.socket, pages: _Pages) -> AbstractContextManager[Non
         return Reply(200, page, "text/html; charset=utf-8")
 
     async def status() -> Reply:
-        found = await pages.status()
-        return (
-            Reply(200, msgspec.json.encode(found), "application/json") if found else Reply(503, b"No worker is up.\n")
-        )
+        return _as_json(await pages.status())
+
+    async def group() -> Reply:
+        return _as_json(await pages.group())
 
     async def scrape() -> Reply:
         return Reply(200, await pages.metrics(), metrics.CONTENT_TYPE)
@@ -72,21 +77,34 @@ def _serve(listener: socket.socket, pages: _Pages) -> AbstractContextManager[Non
     async def readiness() -> Reply:
         return Reply(200, b"ready\n") if await pages.ready() else Reply(503, b"Not ready. /status says why.\n")
 
-    routes = {"/": dashboard, "/status": status, "/metrics": scrape, "/healthz": health, "/readyz": readiness}
+    routes = {
+        "/": dashboard,
+        "/status": status,
+        "/group": group,
+        "/metrics": scrape,
+        "/healthz": health,
+        "/readyz": readiness,
+    }
     return http.serving(listener, routes)
+
+
+def _as_json(found: Status | Group | None) -> Reply:
+    return Reply(200, msgspec.json.encode(found), "application/json") if found else Reply(503, b"No worker is up.\n")
 
 
 def _dashboard() -> bytes:
     folder = files(__package__) / "dashboard"
-    page, style, script = ((folder / name).read_bytes() for name in ("page.html", "style.css", "script.js"))
-    return page.replace(b"/* style.css */", style).replace(b"/* script.js */", script)
+    page, style, licence = ((folder / name).read_bytes() for name in ("page.html", "style.css", "dagre.LICENSE.txt"))
+    scripts = b"\n".join([licence, *((folder / name).read_bytes() for name in _SCRIPTS)])
+    return page.replace(b"/* style.css */", style).replace(b"/* scripts */", scripts)
 
 
 class _Worker:
     """Asks the worker's loop, and makes do with its last answer while that is held up."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, peers: Peers) -> None:
         self._observer = observer
+        self._peers = peers
         self._loop = asyncio.get_running_loop()
         observer.survey()
         self._asked = -math.inf
@@ -94,6 +112,14 @@ class _Worker:
 
     async def status(self) -> Status:
         return (await self._survey())[0]
+
+    async def group(self) -> Group | None:
+        self._peers.ask()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ROSTER_PATIENCE):
+                while self._peers.is_loading and self._observer.latest[0].workers > 1:
+                    await asyncio.sleep(0.02)
+        return gather(self._peers.members(await self.status()), self._peers.why_unreported)
 
     async def metrics(self) -> bytes:
         return metrics.exposition(*await self._survey())
@@ -125,6 +151,11 @@ class _Worker:
             answer.set_exception(error)
 
 
+def _down(number: int) -> Member:
+    verdict = Verdict("missing_worker", "It is down, or does not answer.", "If that lasts, see the log.")
+    return Member(id=str(number), name=f"Worker {number}", state="missing", age=None, verdict=verdict, status=None)
+
+
 class _Workers:
     def __init__(self, urls: Callable[[], list[str]]) -> None:
         self._urls = urls
@@ -133,6 +164,24 @@ class _Workers:
         replies = await self._ask("/status")
         decode = partial(msgspec.json.decode, type=Status)
         return merge([decode(reply.body) if reply.code == 200 else None for reply in replies])
+
+    async def group(self) -> Group | None:
+        """Each worker here speaks for itself, and the one that has heard of the most speaks for the rest."""
+        replies = enumerate(await self._ask("/group"), 1)
+        views = {at: msgspec.json.decode(each.body, type=Group) if each.code == 200 else None for at, each in replies}
+        members = {
+            member.id: replace(member, name=f"Worker {at} ({member.name})")
+            for at, view in views.items()
+            for member in (view.members if view else ())
+            if member.local
+        }
+        if not (answers := [view for view in views.values() if view]):
+            return None
+        widest = max(answers, key=lambda view: sum(member.state != "unknown" for member in view.members))
+        others = [member for member in widest.members if member.id not in members]
+        reported_down = sum(member.state != "working" for member in others)
+        down = [_down(at) for at, view in views.items() if view is None][reported_down:]
+        return gather([*members.values(), *others, *down], widest.notice.partition(". ")[2])
 
     async def metrics(self) -> bytes:
         return metrics.combine(

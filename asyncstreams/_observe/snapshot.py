@@ -10,7 +10,9 @@ from typing import NamedTuple
 from asyncstreams._api.errors import RetryAfter
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._calls.call import Call
+from asyncstreams._calls.retries import kind_of
 from asyncstreams._core.job import Job, Operator, RetryState, Wait
+from asyncstreams._observe.hidden_keys import mark_of
 from asyncstreams._observe.status import Activity, StepStatus, Unfinished
 from asyncstreams._observe.text import error_text, key_text
 from asyncstreams._operators.sources import Source
@@ -45,7 +47,8 @@ class Lane(NamedTuple):
 class JobSnapshot:
     """A head is a job that no other of its key is ahead of."""
 
-    def __init__(self, drivers: list[TaskDriver], now: float, secrets: list[str]) -> None:
+    def __init__(self, drivers: list[TaskDriver], now: float, secrets: list[str], *, private: bool) -> None:
+        self.private = private  # Whether it leaves out all that comes from records.
         self.now = now
         self.activities: dict[Job, Activity] = {}  # Of the heads.
         self.called_at: dict[Job, float] = {}
@@ -109,16 +112,19 @@ class JobSnapshot:
         retries = job.retries_here or _carrier(job).retries_here
         error = retries.error if retries else None
         return Unfinished(
-            key=key_text(job.key),
+            key=mark_of(job) if self.private else key_text(job.key),
             offset=job.record.offset if job.record else None,
             age=self.now - job.since,
             step=_step_name(job.operator),
             activity=self.activities.get(job, "key"),
             attempt=self._attempt(job),
-            error=None if error is None or isinstance(error, RetryAfter) else error_text(error, job, self._secrets),
+            error=None if error is None or isinstance(error, RetryAfter) else self._error(error, job),
             behind=behind,
             retry_after=error.delay if isinstance(error, RetryAfter) else None,
         )
+
+    def _error(self, error: BaseException, job: Job) -> str:
+        return kind_of(error) if self.private else error_text(error, job, self._secrets)
 
     def _attempt(self, job: Job) -> int:
         """`Job.attempt` is the number of the next one as soon as a call has failed. A batch counts for its records."""

@@ -7,6 +7,7 @@ from asyncstreams._api.control import Control
 
 # From the most pressing to the least.
 Kind: TypeAlias = Literal[
+    "silent_worker",
     "blocked_loop",
     "broker",
     "paused",
@@ -16,6 +17,7 @@ Kind: TypeAlias = Literal[
     "giving_up",
     "stuck_key",
     "late",
+    "missing_worker",
     "stopping",
     "starting",
     "rebalance",

@@ -70,6 +70,7 @@ class Layout:
         """Every topic that the plan gives the name of, whether or not it exists."""
         group, dead_letter = self.group, self._settings.dead_letter
         named = {*self.inputs, *self.sources, *self.plan.sinks, names.manifest(group), names.progress(group)}
+        named.add(names.reports(group))
         named |= {names.replay(group, topic) for topic in self.inputs}
         for stage, units in zip(self.plan.stages, self.units, strict=True):
             named |= {topic for unit in units for topic in self.shelves(stage, unit[0]).values()}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -72,6 +72,7 @@ class Worker:
         timed = any(reader.timed for stage in plan.stages for reader in stage.feeds.values())
         self._watermarks = WatermarkPoller(context, self.membership) if timed else None
         self.tracer: Tracer | None = None
+        self.companions: list[AbstractAsyncContextManager[None]] = []  # These end before the broker is closed.
         self.started = asyncio.Event()
         self.patient = True  # Whether running calls get time to finish at the end.
         self._stop_by: float | None = None  # When `shutdown_timeout` ends, once it has been asked to stop.
@@ -100,6 +101,8 @@ class Worker:
             stack.enter_context(self._pools)
             stack.push_async_callback(self.context.broker.close)
             stack.push_async_callback(self.context.sender.close)
+            for companion in self.companions:
+                await stack.enter_async_context(companion)
             if not shutdown.begun.is_set():
                 async with shutdown.interrupts():
                     await self._prepare(stack)

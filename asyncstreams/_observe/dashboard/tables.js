@@ -1,0 +1,142 @@
+// The lists of controls, workers, tenants, partitions and standbys. On a phone each row becomes a block.
+
+const MOST_ROWS = 200;
+const HIDDEN_KEY = /^<key (at|of) .*>$/;
+
+// Each column is its heading, its class, and a function from a row to the contents of its cell.
+function table(columns, rows) {
+  const shown = columns.filter(Boolean);
+  const cell = ([heading, kind, contents], row) =>
+    make("td", { class: kind, "data-label": heading }, ...[contents(row)].flat());
+  const line = (row) => make("tr", {}, ...shown.map((column) => cell(column, row)));
+  const head = make("tr", {}, ...shown.map(([heading, kind]) => make("th", { class: kind }, heading)));
+  const rest = rows.length - MOST_ROWS;
+  return [
+    rows.length && make("table", {}, make("thead", {}, head), make("tbody", {}, ...rows.slice(0, MOST_ROWS).map(line))),
+    rest > 0 && make("p", { class: "quiet" }, `The list goes on for ${counted(rest, "more row")} in /group.`),
+  ];
+}
+
+function badge(verdict) {
+  const [label, tone] = labelOf(verdict);
+  return make("span", { class: `badge ${tone}` }, label);
+}
+
+function command(text) {
+  return make("div", { class: "command" }, make("code", {}, text), make("button", { "data-copy": text }, "Copy"));
+}
+
+function keyText(key) {
+  if (key === null) return make("em", {}, "no key");
+  if (key === "") return make("em", {}, "the empty key");
+  return HIDDEN_KEY.test(key) ? quiet("a record") : make("code", {}, key);
+}
+
+const partitionName = ({ topic, partition }) => [topic, quiet(`[${partition}]`)];
+const workerLink = ({ id, name }) => make("a", { href: `#${encodeURIComponent(id)}` }, name);
+const isCurrent = (member) => member.state === "working";
+const held = (member) => (member.state === "missing" ? [] : (member.status?.partitions ?? []));
+
+// Such as "orders 0–3, 7".
+function ranges(partitions) {
+  const topics = new Map();
+  for (const { topic, partition } of partitions) {
+    const runs = topics.get(topic) ?? topics.set(topic, []).get(topic);
+    if (runs.at(-1)?.[1] === partition - 1) runs.at(-1)[1] = partition;
+    else runs.push([partition, partition]);
+  }
+  const run = ([first, last]) => (first === last ? `${first}` : `${first}–${last}`);
+  return [...topics].map(([topic, runs]) => make("div", {}, quiet(`${topic} `), runs.map(run).join(", ")));
+}
+
+function drawWorkers({ members, notice }) {
+  const figure = (read) => (member) => (isCurrent(member) ? read(member.status) : UNKNOWN);
+  const verdict = (member) => [
+    member.state === "unknown" ? make("span", { class: "badge unknown" }, "Unknown") : badge(member.verdict),
+    (member.verdict.kind !== "none" || !isCurrent(member)) && ` ${member.verdict.summary}`,
+  ];
+  const columns = [
+    ["Worker", "name", workerLink],
+    ["Verdict", "wide", verdict],
+    ["Records/s", "number", figure((status) => perSecond(status.rate))],
+    ["Backlog", "number", figure((status) => whole(status.backlog_known ? status.backlog : null))],
+    ["Loop", "number", figure((status) => `${whole(100 * status.loop_load)}%`)],
+    ["Partitions", "owned", (member) => (held(member).length ? ranges(held(member)) : quiet("none"))],
+  ];
+  const isGroup = members.length > 1 || notice;
+  fillCard("workers", ...(isGroup ? table(columns, members) : []), notice && make("p", { class: "notice" }, notice));
+}
+
+function drawControls({ controls }) {
+  fillCard("controls", ...table(CONTROL_COLUMNS, controls ?? []));
+}
+
+const CONTROL_COLUMNS = [];
+
+function drawTenants({ tenants = [], active_tenants: active, paused_tenants: paused }) {
+  const state = ({ paused_by: step }) =>
+    step && make("span", { class: "error" }, `Paused, after too many failures in ${step}`);
+  const columns = [
+    ["Tenant", "name", ({ name }) => (name ? make("code", {}, name) : make("em", {}, "the empty name"))],
+    ["Running", "number", (tenant) => whole(tenant.running)],
+    ["Waiting", "number", (tenant) => whole(tenant.waiting)],
+    ["", "wide", state],
+  ];
+  const unnamed = (active || paused) && !tenants.length;
+  fill(byId("tenant-count"), listed([`${whole(active)} with records in hand`, paused && `${whole(paused)} paused`]));
+  fillCard("tenants", ...table(columns, tenants), unnamed && quiet("Only a worker's own page names its tenants."));
+}
+
+function unfinished(record) {
+  const place = record.offset === null ? " (a timer)" : ` at ${record.offset}`;
+  const behind = record.behind ? `, ${whole(record.behind)} behind it` : "";
+  const doing = record.step && `${ACTIVITIES[record.activity] ?? ACTIVITIES.other} ${record.step}${behind}`;
+  return make(
+    "div",
+    { class: "record" },
+    keyText(record.key),
+    quiet(`${place} · `),
+    duration(record.age),
+    doing && quiet(` · ${doing}`),
+    record.error && make("div", { class: "error" }, `${record.error} (attempt ${record.attempt})`),
+    record.retry_after !== null && make("div", {}, quiet(`Asked to wait ${duration(record.retry_after)}`)),
+  );
+}
+
+function oldestRecords({ oldest, stuck }) {
+  const isNamed = stuck.some((record) => record.offset === oldest?.offset);
+  return [!isNamed && oldest, ...stuck].filter(Boolean).map(unfinished);
+}
+
+// Those in trouble come first. The rest keep their order, unless there are too many to show.
+function drawPartitions(members, showOwners) {
+  const rows = members.flatMap((member) => held(member).map((each) => ({ ...each, member })));
+  const trouble = (row) => (row.member.state === "silent" ? 2 : Math.sign(row.stuck.length));
+  const byLag = (a, b) => (rows.length > MOST_ROWS ? b.lag - a.lag : 0);
+  rows.sort((a, b) => trouble(b) - trouble(a) || byLag(a, b) || a.topic.localeCompare(b.topic) || a.partition - b.partition);
+  const figure = (row, name) => whole(isCurrent(row.member) ? row[name] : null);
+  const parked = (count) => count && make("div", { class: "quiet" }, `${whole(count)} parked`);
+  const absent = ({ state }) => (state === "silent" ? make("span", { class: "error" }, "its worker is silent") : quiet("unknown"));
+  const columns = [
+    ["Partition", "name", partitionName],
+    showOwners && ["Worker", "owner", (row) => workerLink(row.member)],
+    ["Backlog", "number", (row) => [figure(row, "backlog"), parked(row.parked)]],
+    ["Lag", "number", (row) => figure(row, "lag")],
+    ["Offsets in hand", "window", (row) => (isCurrent(row.member) ? offsetWindow(row) : absent(row.member))],
+    ["Oldest unfinished, and stuck keys", "wide", (row) => (isCurrent(row.member) ? oldestRecords(row) : [])],
+  ];
+  fill(byId("partitions"), ...table(columns, rows), !rows.length && quiet("No partitions here."));
+}
+
+function drawStandbys(members, showOwners) {
+  const rows = members.filter(isCurrent).flatMap((member) => member.status.standbys.map((each) => ({ ...each, member })));
+  rows.sort((a, b) => a.caught_up - b.caught_up);
+  const state = (row) => listed([row.caught_up ? "Caught up" : "Catching up", row.incoming && "then it moves here"], ", ");
+  const columns = [
+    ["Partition", "name", partitionName],
+    showOwners && ["Worker", "owner", (row) => workerLink(row.member)],
+    ["Lag", "number", (row) => whole(row.lag)],
+    ["", "wide", state],
+  ];
+  fillCard("standbys", ...table(columns, rows));
+}
