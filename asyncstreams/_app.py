@@ -104,6 +104,8 @@ class Launch:
         self._tracing = require("asyncstreams._observe.tracing", "otel") if observed and settings.tracing else None
         self.worker = Worker(plan, settings, environment or Environment(KafkaBroker))
         self._observer = Observer(self.worker)
+        self._reporter = Reporter(self.worker, self._observer)
+        self.peers = Peers(self.worker, self._reporter)
         self._listener = http.listen(settings.http) if observed and settings.http else None
         self.url = http.url_of(self._listener) if self._listener else None
         self.app = App(self.worker, self._observer)
@@ -141,13 +143,11 @@ class Launch:
     async def _run_observed(self) -> None:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._observer.watching())
-            reporter = Reporter(self.worker, self._observer)
             if not self.worker.context.environment.as_json:  # A run on files has no group.
-                self.worker.companions.append(reporter.reporting())
+                self.worker.companions.append(self._reporter.reporting())
             if self._listener:
-                peers = Peers(self.worker, reporter)
-                self.worker.companions.append(peers.watching())
-                stack.enter_context(serve_worker(self._listener, self._observer, peers))
+                self.worker.companions.append(self.peers.watching())
+                stack.enter_context(serve_worker(self._listener, self._observer, self.peers))
                 log.info("Serving the dashboard, metrics and probes at %s", self.url)
             if self._tracing:
                 self.worker.tracer = tracer = self._tracing.Tracing(self.worker.context)

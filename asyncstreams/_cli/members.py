@@ -9,7 +9,10 @@ from asyncstreams._observe.text import columns, printable
 
 
 def verdict_lines(verdict: Verdict, width: int) -> list[str]:
-    return [*wrap(printable(verdict.summary), width), *wrap(printable(verdict.remedy), width)]
+    """A command has a line of its own, and is never wrapped, so that it can be pasted."""
+    remedy = verdict.remedy.partition(verdict.commands[0])[0] if verdict.commands else verdict.remedy
+    commands = [f"  {printable(command)}" for command in verdict.commands]
+    return [*wrap(printable(verdict.summary), width), *wrap(printable(remedy), width), *commands]
 
 
 def member_lines(members: Sequence[Member], width: int) -> list[str]:

@@ -12,9 +12,9 @@ from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Broker, Partition
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
+from asyncstreams._cli.members import member_lines, verdict_lines
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
-from asyncstreams._cli.members import member_lines, verdict_lines
 from asyncstreams._config.settings import Settings
 from asyncstreams._environment import wall
 from asyncstreams._formats import names
@@ -44,7 +44,7 @@ def add_command(subparsers: Commands) -> None:
 
 def status(args: argparse.Namespace) -> int:
     report, members = complete(_ask(*compile_app(args)))
-    print(json.dumps(report | _members_as_json(members)) if args.json else _as_text(report, members))
+    print(json.dumps(report) if args.json else _as_text(report, members))
     return CLEAN
 
 
@@ -70,8 +70,8 @@ async def _ask(plan: Plan, settings: Settings) -> tuple[dict[str, Any], list[Mem
         if found.backlog or not layout.feeds[topic].replays
     ]
     totals = {name: sum(getattr(found, name) for found in offsets.values()) for name in ("backlog", "lag")}
-    notice = group.unreported(members, workers, why)
-    return {"group": settings.group, "workers": workers, **totals, "partitions": partitions, "notice": notice}, members
+    report = {"group": settings.group, "workers": workers, **totals, "partitions": partitions}
+    return report | _members_as_json(members) | {"notice": group.unreported(members, workers, why)}, members
 
 
 async def _hear(broker: Broker, topic: str, inputs: Collection[str], size: int) -> tuple[list[Member], str]:

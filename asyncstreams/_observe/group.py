@@ -105,6 +105,9 @@ def verdict_of(members: Sequence[Member]) -> Verdict:
     worst = worst_first(members)[0]
     if len(members) == 1 and worst.state == "working":
         return worst.verdict
+    if worst.verdict.kind == "none" and any(member.state == "unknown" for member in members):
+        summary = "No reports reach this worker, not even its own, so nothing is known of the others."
+        return Verdict("broker", summary, "Check the brokers and the network.")
     if worst.verdict.kind == "none":
         statuses = [member.status for member in members if member.state == "working"]
         return total.verdict if (total := merge(statuses)) else worst.verdict

@@ -29,7 +29,7 @@ from asyncstreams._config import settings as _settings
 from asyncstreams._observe import http
 from asyncstreams._observe.metrics import exposition
 from asyncstreams._plan import UNKNOWN
-from tests.observe.rig import Rig, at_work, client, shop
+from tests.observe.rig import Rig, at_work, client, shop, until
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 
@@ -177,7 +177,8 @@ async def served():
             async with client(launch.url) as session:
                 page = (await session.get("/status")).json()
             with mock.patch.object(status_command, "KafkaBroker", lambda given: MemoryBroker(rig.cluster, given)):
-                report = await status_command._ask(*shop()._compile({}, {}))
+                await until(lambda: "shop.workers.manifest" in rig.cluster.topics())
+                report, _ = await status_command._ask(*shop()._compile({}, {}))
             status, reading = launch._observer.survey()
         finally:
             await rig.close()

@@ -9,7 +9,7 @@ import msgspec
 
 from asyncstreams import DeadLetter, Record
 from asyncstreams._core.inputs import Copy
-from asyncstreams._formats import checkpoints, letters, manifest, membership, names, progress, rows, stamps
+from asyncstreams._formats import checkpoints, letters, manifest, membership, names, progress, reports, rows, stamps
 from asyncstreams._formats.attempts import Attempts, Waiting
 from asyncstreams._formats.progress import Progress, Spill
 
@@ -134,6 +134,11 @@ SAMPLES = {
         manifest.encode,
         manifest.decode,
     ),
+    "report of a worker": Sample(
+        reports.Report("web-1 pid 7", NOON, {"group": "shop", "verdict": {"kind": "none", "summary": "All is well."}}),
+        reports.encode,
+        reports.decode,
+    ),
     "offer": Sample(OFFER, membership.encode, membership.decode_subscription),
     "terms": Sample(
         membership.Assignment(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
@@ -174,6 +179,7 @@ def derived_names():
         "replayed": names.replayed("shop"),
         "manifest": names.manifest("shop"),
         "progress": names.progress("shop"),
+        "reports": names.reports("shop"),
         "transactional id": names.transactional_id("shop", "orders", 3),
         "transactional id of a replay": names.replay_transactional_id("shop"),
         "key of the manifest": shown(manifest.KEY),

@@ -31,7 +31,7 @@ class Tab:
 
     async def open(self, url, size=LAPTOP):
         metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1, "mobile": size == PHONE}
-        await self.call("Emulation.setDeviceMetricsOverride", **metrics)
+        await self.call("Emulation.setDeviceMetricsOverride", screenWidth=size[0], screenHeight=size[1], **metrics)
         await self.run("window.isOld = true")
         await self.call("Page.navigate", url=url)
         await until(lambda: self.run("!window.isOld && !!document.querySelector('.step')"))

@@ -16,16 +16,17 @@ from asyncstreams._testing.repeatable import inline
 
 
 class Rig:
-    """It is the workers' network too. `faults` maps an operation to "lost", or to the seconds that it takes."""
+    """It is the workers' network too. `faults` maps an operation or "*" to "lost", or to the seconds that it takes."""
 
     def __init__(self, directory):
         self.cluster = MemoryCluster()
         self.faults = {}
+        self.wall = wall
         self._directory = directory
         self._launches = []
 
     async def carry(self, request):
-        if (fault := self.faults.get(request.operation)) == "lost":
+        if (fault := self.faults.get(request.operation, self.faults.get("*"))) == "lost":
             raise Unavailable(f"{request.operation} timed out")
         await asyncio.sleep(fault or 0)
         return request.apply()
@@ -36,10 +37,10 @@ class Rig:
             partition = Partition(topic, murmur2(key.encode()) % count)
             self.cluster.append(partition, key.encode(), json.dumps(value).encode(), wall(), ())
 
-    def launch(self, topology, **settings):
+    def launch(self, topology, network=None, **settings):
         directory = self._directory / str(len(self._launches))
         plan, settings = topology._compile({"state_dir": directory} | settings, {})
-        environment = Environment(lambda _: MemoryBroker(self.cluster, settings, self), offload=inline)
+        environment = Environment(lambda _: MemoryBroker(self.cluster, settings, network or self), wall=self.wall, offload=inline)
         self._launches.append(launch := Launch(plan, settings, environment))
         return launch
 
@@ -54,14 +55,14 @@ def keyed(count, keys=None):
     return [(f"k{number % (keys or count)}", number) for number in range(count)]
 
 
-async def until(condition, timeout=30):
+async def until(condition, timeout=30, pace=0.02):
     """The first true result of a function, plain or async."""
     async with asyncio.timeout(timeout):
         while True:
             found = condition()
             if found := await found if asyncio.iscoroutine(found) else found:
                 return found
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(pace)
 
 
 async def verdict_of(app, kind, timeout=30):

@@ -1,56 +1,62 @@
 """The dashboard, as headless Chromium draws it."""
 
 import asyncio
-import html
-import os
 import re
-import shutil
 import typing
 
 import pytest
 
 from asyncstreams import Retry, Topology
 from asyncstreams._observe.status import Activity, Kind
+from tests.observe.browser import LAPTOP, PHONE, chromium
+from tests.observe.large import BLAMED, large
 from tests.observe.rig import at_work, client, keyed, until
 
 KEY = "<img src=x onerror=\"document.title='broken'\">"
 
+# What is wrong with the drawing, if anything. An edge may touch no step but its own two.
+FAULTS = """(() => {
+  const faults = [];
+  const steps = [...document.querySelectorAll(".step")];
+  const boxes = new Map(steps.map((step) => [step.dataset.step, step.getBoundingClientRect()]));
+  const holds = (box, { x, y }, slack) =>
+    x > box.left - slack && x < box.right + slack && y > box.top - slack && y < box.bottom + slack;
+  for (const path of document.querySelectorAll("#topology path")) {
+    const { from, to } = path.dataset;
+    const length = path.getTotalLength();
+    const at = (distance) => path.getPointAtLength(distance).matrixTransform(path.getScreenCTM());
+    if (!holds(boxes.get(from), at(0), 2) || !holds(boxes.get(to), at(length), 7)) faults.push(`${from} misses ${to}`);
+    for (let distance = 0; distance < length; distance += 8) {
+      const point = at(distance);
+      for (const [name, box] of boxes) if (holds(box, point, -2)) faults.push(`${from} to ${to} crosses ${name}`);
+    }
+  }
+  for (const each of document.querySelectorAll(".step b, #partitions code, .command")) {
+    if (each.scrollWidth > each.clientWidth + 1) faults.push(`${each.innerText} is cut`);
+  }
+  if (document.documentElement.scrollWidth > screen.width) faults.push("the page is wider than the screen");
+  return [...new Set(faults)];
+})()"""
+
+BLAMED_IS_IN_VIEW = """(() => {
+  const [step, view] = [".blamed", "#viewport"].map((each) => document.querySelector(each).getBoundingClientRect());
+  return step.left >= view.left && step.right <= view.right && step.top >= view.top && step.bottom <= view.bottom;
+})()"""
+
 
 @pytest.fixture
-def browse(tmp_path):
-    """`await browse(url)` gives the body once it is drawn, less its script, and what it wrote to the console."""
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("This test needs Chromium on the PATH.")
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-        *("--disable-background-networking", "--disable-component-update", f"--user-data-dir={tmp_path / 'browser'}"),
-        *("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--enable-logging=stderr"),
-        *("--window-size=1280,900", "--virtual-time-budget=500", "--dump-dom"),
-        *(["--no-sandbox"] if os.geteuid() == 0 else []),
-    ]
-
-    async def browse(url):
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(browser, *flags, url, stdout=pipe, stderr=pipe)
-        try:
-            page, log = await process.communicate()
-        finally:
-            if process.returncode is None:
-                process.kill()
-        body = page.decode().partition("<body")[2].partition("<script>")[0]
-        return body, [line for line in log.decode().splitlines() if ":CONSOLE" in line]
-
-    return browse
+async def tab(tmp_path):
+    async with chromium(tmp_path / "browser") as tab:
+        yield tab
 
 
-async def test_it_draws_everything_and_keeps_keys_as_text(rig, browse):
+async def test_it_draws_everything_keeps_keys_as_text_and_says_when_it_is_stale(rig, tab):
     async def pay(value):
         if value < 0:
             raise ConnectionError("<b>down</b>")
         return await asyncio.sleep(1e6 if value == 50 else 0.01, value)
 
-    topology = Topology("shop")
+    topology = Topology("shop", shutdown_timeout=0)
     paid = topology.source("in", value=int).map(pay, retry=Retry(None))
     paid.sink("out")
     paid.key_by(str, name="again", key=str, value=int).count(name="count")
@@ -58,16 +64,46 @@ async def test_it_draws_everything_and_keeps_keys_as_text(rig, browse):
     rig.send("in", [(KEY, -1), *keyed(99)])
     launch = rig.launch(topology, http=0)
     await until(lambda: len((status := launch.app.status()).history) > 1 and status.backlog == 2)
-    body, console = await browse(launch.url)
-    assert not console  # The policy of the page makes any outside request an error there.
-    assert "<img" not in body and "<b>down" not in body
-    text = html.unescape(re.sub(r"<[^>]*>", " ", body))
+    await tab.open(launch.url, PHONE)
+    text = await tab.shows("body", "1 running · 1 waiting")
     assert KEY in text and "ConnectionError: <b>down</b>" in text and " live " in text
-    assert re.search(r"True backlog\s+2\s", text) and re.search(r"Committed lag\s+100\s", text)
-    assert re.search(r'id="summary">(Nothing limits|Key)', body)
-    assert re.search(r"pay\s+map\s+[\d.]+/s\s+[\d.]+ m?s\s+1 running · 1 waiting\s+\d+ failed", text)
-    assert (body.count('class="step'), body.count("<path"), body.count("<polyline")) == (7, 6, 3)
-    assert (body.count('<rect class="running"'), body.count('<rect class="waiting"')) == (1, 1)
+    assert re.search(r"True backlog 2 .* Committed lag 100 ", text)
+    assert re.search(r"pay [\d.]+/s · [\d.]+ m?s map 1 running · 1 waiting \d+ failed", text)
+    drawn = ["img", ".step", "#topology path", "polyline", "rect.running", "rect.waiting"]
+    assert await tab.run(f"{drawn}.map((each) => document.querySelectorAll(each).length)") == [0, 7, 6, 3, 1, 1]
+    assert await tab.run(FAULTS) == []
+    assert not tab.console and not await tab.text("#stale")
+
+    await launch.stop()
+    await tab.shows("#stale", "Out of date")
+    await tab.run("scrollTo(0, 10000)")
+    assert await tab.run("scrollY > 0 && document.getElementById('stale').getBoundingClientRect().top") == 0
+
+
+@pytest.mark.slow
+async def test_a_large_app_of_two_workers_is_legible_on_a_laptop_and_a_phone_and_without_its_broker(rig, tab):
+    rig.cluster.create_topic("orders", 2)
+    rig.cluster.create_topic("customers", 2)
+    launches = [rig.launch(large(), http=0, instance_id=name) for name in ("one", "two")]
+    await until(lambda: all(len(each.app.status().partitions) == 2 for each in launches))
+    rig.send("orders", [("", -1), ("é" * 80, -1), *keyed(100)])
+    for size in (LAPTOP, PHONE):
+        await tab.open(launches[0].url, size)
+        await tab.shows("#verdict", f"has been stuck in step {BLAMED}")
+        await tab.shows("#partitions", "the empty key")
+        await tab.shows("#partitions", "é" * 50 + "...")
+        assert await tab.run(FAULTS) == []
+        assert await tab.run(BLAMED_IS_IN_VIEW)
+        assert await tab.run("document.getElementById('remedy').getBoundingClientRect().bottom") < size[1]
+    await tab.click("#workers a")
+    await tab.shows("#scope", "show all")
+    assert not tab.console
+
+    await tab.open(launches[0].url)
+    rig.faults["*"] = "lost"
+    await tab.shows("#workers", "Unknown")
+    await tab.shows("#kind", "Broker")
+    assert "True backlog unknown" in await tab.text("#figures")
 
 
 async def test_the_page_is_whole_and_has_words_for_every_state(rig):

@@ -5,12 +5,12 @@ const page = { group: null, answered: null, failed: false };
 
 function drawVerdict(verdict, group) {
   const [label, tone] = labelOf(verdict);
-  const commands = verdict.commands ?? [];
+  const { commands, remedy } = verdict;
   document.title = `${label} · ${group}`;
   document.querySelector("main").className = tone;
   fill(byId("kind"), label);
   fill(byId("summary"), verdict.summary);
-  fill(byId("remedy"), verdict.remedy);
+  fill(byId("remedy"), commands.length ? remedy.split(commands[0])[0] : remedy);
   fill(byId("commands"), ...commands.map(command));
 }
 
@@ -57,7 +57,7 @@ function draw() {
   drawTopology(status);
   drawChart("throughput", status.history, { "": 1 });
   drawChart("backlog", status.history, { lag: 3, "": 2 });
-  drawTenants(status);
+  drawTenants(status, members);
   drawPartitions(members, members.length > 1);
   drawStandbys(members, members.length > 1);
 }

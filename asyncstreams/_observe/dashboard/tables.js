@@ -10,11 +10,15 @@ function table(columns, rows) {
     make("td", { class: kind, "data-label": heading }, ...[contents(row)].flat());
   const line = (row) => make("tr", {}, ...shown.map((column) => cell(column, row)));
   const head = make("tr", {}, ...shown.map(([heading, kind]) => make("th", { class: kind }, heading)));
-  const rest = rows.length - MOST_ROWS;
   return [
     rows.length && make("table", {}, make("thead", {}, head), make("tbody", {}, ...rows.slice(0, MOST_ROWS).map(line))),
-    rest > 0 && make("p", { class: "quiet" }, `The list goes on for ${counted(rest, "more row")} in /group.`),
+    ...remainder(rows),
   ];
+}
+
+function remainder({ length }) {
+  if (length <= MOST_ROWS) return [];
+  return [make("p", { class: "quiet" }, `The list goes on for ${counted(length - MOST_ROWS, "more row")} in /group.`)];
 }
 
 function badge(verdict) {
@@ -68,12 +72,18 @@ function drawWorkers({ members, notice }) {
 }
 
 function drawControls({ controls }) {
-  fillCard("controls", ...table(CONTROL_COLUMNS, controls ?? []));
+  const line = ({ summary, since, reason, undo }) =>
+    make(
+      "div",
+      { class: "control" },
+      make("b", {}, summary),
+      quiet(` Since ${duration(Math.max(1, Date.now() / 1000 - since))} ago${reason && `: ${reason}`}`),
+      undo && command(undo),
+    );
+  fillCard("controls", ...controls.slice(0, MOST_ROWS).map(line), ...remainder(controls));
 }
 
-const CONTROL_COLUMNS = [];
-
-function drawTenants({ tenants = [], active_tenants: active, paused_tenants: paused }) {
+function drawTenants({ tenants = [], active_tenants: active, paused_tenants: paused }, members) {
   const state = ({ paused_by: step }) =>
     step && make("span", { class: "error" }, `Paused, after too many failures in ${step}`);
   const columns = [
@@ -82,9 +92,11 @@ function drawTenants({ tenants = [], active_tenants: active, paused_tenants: pau
     ["Waiting", "number", (tenant) => whole(tenant.waiting)],
     ["", "wide", state],
   ];
-  const unnamed = (active || paused) && !tenants.length;
+  const hasTenants = ({ status }) => status.active_tenants || status.paused_tenants;
+  const unnamed = members.filter(isCurrent).filter((member) => !member.local && hasTenants(member)).length;
+  const remark = `The tenants of ${counted(unnamed, "other worker")} are not listed. A worker names them only on its own page.`;
   fill(byId("tenant-count"), listed([`${whole(active)} with records in hand`, paused && `${whole(paused)} paused`]));
-  fillCard("tenants", ...table(columns, tenants), unnamed && quiet("Only a worker's own page names its tenants."));
+  fillCard("tenants", ...table(columns, tenants), unnamed && make("p", { class: "quiet" }, remark));
 }
 
 function unfinished(record) {

@@ -33,6 +33,8 @@ const ACTIVITIES = {
   slot: "waiting for a slot at",
   step_limit: "waiting for a turn at",
   rate_limit: "rate-limited at",
+  tenant_limit: "waiting for its tenant's turn at",
+  tenant_pause: "held with its paused tenant at",
   breaker: "held by the breaker of",
   batch: "in a batch of",
   paused: "paused at",
