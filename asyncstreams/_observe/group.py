@@ -85,7 +85,7 @@ def members_of(everyone: Sequence[Heard], now: int, size: int) -> list[Member]:
 def out_of_touch(heard: Heard, now: int) -> Member:
     """For a reader that hears from nobody, and so cannot blame anybody."""
     last = working(heard, now)
-    summary = f"Nothing is known of it since {duration(last.age or 0)} ago, as no reports reach this worker."
+    summary = f"It was last heard {duration(last.age or 0)} ago. No reports reach the worker that serves this page."
     return replace(last, state="unknown", verdict=Verdict("none", summary))
 
 

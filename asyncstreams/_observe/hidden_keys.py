@@ -24,8 +24,8 @@ _PATIENCE = 1
 
 
 def mark_of(job: Job) -> str | None:
-    if job.key is None:
-        return None
+    if not job.key:
+        return key_text(job.key)
     return f"<key at {job.partition}@{job.record.offset}>" if job.record else "<key of a timer>"
 
 

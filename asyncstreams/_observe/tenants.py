@@ -21,6 +21,7 @@ class TenantSurvey:
         self._running: Counter[str] = Counter()
         self._held: dict[Activity, Counter[str]] = {"tenant_pause": Counter(), "tenant_limit": Counter()}
         self._limits: dict[str, int] = {}
+        self._private = snapshot.private
         for job, activity in snapshot.activities.items():
             if job.tenant is not None:
                 name = job.tenant.name
@@ -32,6 +33,8 @@ class TenantSurvey:
                     self._held[activity][name] += length
 
     def listed(self) -> tuple[TenantStatus, ...]:
+        if self._private:
+            return ()
         paused = sorted(self.paused, key=lambda name: -self.records[name])[:MOST_LISTED]
         largest = [name for name, _ in self.records.most_common(MOST_LISTED)]
         return tuple(map(self._status, dict.fromkeys(paused + largest)))
@@ -43,7 +46,7 @@ class TenantSurvey:
         if name is None:
             return None
         step = self.paused[name].step
-        summary = f"Tenant '{tenant_text(name)}' is paused, since step {step.name} gave up too many of its records"
+        summary = f"{self._subject(name)} is paused, since step {step.name} gave up too many of its records"
         summary += f" in a row (last error {step.given_up_on})"
         summary += f"; {len(self.paused):,} tenants are paused in all." if len(self.paused) > 1 else "."
         if not all(stage.parks for stage in plan.stages if stage.has_tenants):
@@ -53,10 +56,15 @@ class TenantSurvey:
 
     def limit_verdict(self) -> Verdict | None:
         for name, records in self._held["tenant_limit"].most_common(1):
-            summary = f"Tenant '{tenant_text(name)}' is at its tenant_concurrency of {self._limits[name]:,}"
+            summary = f"{self._subject(name)} is at its tenant_concurrency of {self._limits[name]:,}"
             remedy = "Raise tenant_concurrency if one tenant may have more of the worker."
             return Verdict("concurrency", f"{summary}, with {counted(records, 'record')} waiting.", remedy)
         return None
+
+    def _subject(self, name: str) -> str:
+        if self._private:
+            return "A tenant, which that worker's own page and log name,"
+        return f"Tenant '{tenant_text(name)}'"
 
     def _status(self, name: str) -> TenantStatus:
         pause = self.paused.get(name)

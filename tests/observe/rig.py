@@ -40,7 +40,9 @@ class Rig:
     def launch(self, topology, network=None, **settings):
         directory = self._directory / str(len(self._launches))
         plan, settings = topology._compile({"state_dir": directory} | settings, {})
-        environment = Environment(lambda _: MemoryBroker(self.cluster, settings, network or self), wall=self.wall, offload=inline)
+        environment = Environment(
+            lambda _: MemoryBroker(self.cluster, settings, network or self), wall=self.wall, offload=inline
+        )
         self._launches.append(launch := Launch(plan, settings, environment))
         return launch
 

@@ -9,7 +9,8 @@ function drawVerdict(verdict, group) {
   document.title = `${label} · ${group}`;
   document.querySelector("main").className = tone;
   fill(byId("kind"), label);
-  fill(byId("summary"), verdict.summary);
+  const [headline, ...details] = verdict.summary.split("; ");
+  fill(byId("summary"), make("b", {}, headline), ...details.map((detail) => `; ${detail}`));
   fill(byId("remedy"), commands.length ? remedy.split(commands[0])[0] : remedy);
   fill(byId("commands"), ...commands.map(command));
 }
@@ -23,7 +24,7 @@ function drawFigures(status, isSum) {
   const offsets = (label, count, meaning) =>
     status.backlog_known
       ? figure(label, whole(count), "", note(meaning))
-      : figure(label, "unknown", "", note(count ? `${whole(count)} known of` : "not told yet"));
+      : figure(label, "unknown", "", note(count ? `the known part is ${whole(count)}` : "the broker has not told"));
   const { running, concurrency, buffered, buffer_records: room, loop_load: load } = status;
   fill(
     byId("figures"),
@@ -53,7 +54,7 @@ function draw() {
   drawVerdict(chosen?.state === "unknown" ? { ...chosen.verdict, kind: "Unknown" } : status.verdict, status.group);
   drawControls(group.total);
   drawFigures(status, members.length > 1);
-  drawWorkers(group);
+  drawWorkers(group, chosen ?? group.members[0]);
   drawTopology(status);
   drawChart("throughput", status.history, { "": 1 });
   drawChart("backlog", status.history, { lag: 3, "": 2 });
@@ -115,6 +116,9 @@ document.addEventListener("click", ({ target }) => {
     bringIntoView(graphView.blamed);
   }
 });
+for (const event of ["wheel", "touchmove", "pointerdown", "keydown"]) {
+  byId("viewport").addEventListener(event, () => (graphView.focus = null), { passive: true });
+}
 for (const event of ["hashchange", "resize"]) addEventListener(event, () => page.group && draw());
 setInterval(drawFreshness, 1000);
 refresh();

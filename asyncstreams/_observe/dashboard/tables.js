@@ -41,7 +41,7 @@ const workerLink = ({ id, name }) => make("a", { href: `#${encodeURIComponent(id
 const isCurrent = (member) => member.state === "working";
 const held = (member) => (member.state === "missing" ? [] : (member.status?.partitions ?? []));
 
-// Such as "orders 0–3, 7".
+// Such as "orders[0–3, 7]".
 function ranges(partitions) {
   const topics = new Map();
   for (const { topic, partition } of partitions) {
@@ -50,14 +50,15 @@ function ranges(partitions) {
     else runs.push([partition, partition]);
   }
   const run = ([first, last]) => (first === last ? `${first}` : `${first}–${last}`);
-  return [...topics].map(([topic, runs]) => make("div", {}, quiet(`${topic} `), runs.map(run).join(", ")));
+  return [...topics].map(([topic, runs]) => make("div", {}, topic, quiet(`[${runs.map(run).join(", ")}]`)));
 }
 
-function drawWorkers({ members, notice }) {
+// The verdict of `headlined` is at the top of the page already.
+function drawWorkers({ members, notice }, headlined) {
   const figure = (read) => (member) => (isCurrent(member) ? read(member.status) : UNKNOWN);
   const verdict = (member) => [
     member.state === "unknown" ? make("span", { class: "badge unknown" }, "Unknown") : badge(member.verdict),
-    (member.verdict.kind !== "none" || !isCurrent(member)) && ` ${member.verdict.summary}`,
+    member !== headlined && (member.verdict.kind !== "none" || !isCurrent(member)) && ` ${member.verdict.summary}`,
   ];
   const columns = [
     ["Worker", "name", workerLink],

@@ -1,7 +1,8 @@
 // The graph of steps. dagre places them, from left to right if that fits and otherwise downwards.
 
 const SMALLEST_SCALE = 0.8;
-const graphView = { shape: "", layout: null, heights: new Map(), scale: 1, overview: false, blamed: null };
+// `focus` is the step that is kept in view, until the reader scrolls.
+const graphView = { shape: "", layout: null, heights: new Map(), scale: 1, overview: false, blamed: null, focus: null };
 
 function stepName(step, group) {
   const name = step.name.replace(/^(source|sink):/, "");
@@ -106,6 +107,7 @@ function zoom() {
 }
 
 function bringIntoView(name) {
+  graphView.focus = name;
   const place = graphView.layout.places.get(name);
   const viewport = byId("viewport");
   if (!place) return;
@@ -134,10 +136,11 @@ function drawTopology({ steps, verdict, group }) {
   arrange(steps, [...board.querySelectorAll(".step")], byId("viewport").offsetWidth);
   if (graphView.layout !== before) draw();
   zoom();
-  const isRedrawn = graphView.layout.across !== before?.across;
-  if (isRedrawn || (verdict.step && verdict.step !== graphView.blamed)) bringIntoView(verdict.step ?? steps[0].name);
-  graphView.blamed = verdict.step;
-  const troubled = byId("zoom").hidden ? [] : steps.filter((step) => step.name === verdict.step || troublesOf(step));
+  if (!before) graphView.focus = steps[0].name;
+  if (verdict.step && verdict.step !== graphView.blamed) graphView.focus = graphView.blamed = verdict.step;
+  bringIntoView(graphView.focus);
+  const isTroubled = (step) => step.name === verdict.step || step.failure_rate || step.given_up || step.open_breakers;
+  const troubled = byId("zoom").hidden ? [] : steps.filter(isTroubled);
   const button = (step) => make("button", { "data-find": step.name }, listed([step.name, troublesOf(step)], ": "));
   fill(byId("troubled"), ...troubled.map(button));
 }
