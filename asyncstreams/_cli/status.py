@@ -30,7 +30,7 @@ from asyncstreams._topics.layout import Layout
 _NUMBERS = ("committed", "end", "lag", "backlog", "parked")
 _READ_WITHIN = 10
 _WIDTH = 120
-_NO_TOPIC = "Workers report once one of them runs with --http, or the topic {topic} exists."
+_NO_TOPIC = "Workers report once {topic} exists. A worker with --http makes it, as does `create` with --http."
 
 
 def add_command(subparsers: Commands) -> None:

@@ -16,7 +16,7 @@ import anyio
 import msgspec
 
 from asyncstreams._api.errors import AsyncStreamsError
-from asyncstreams._broker.protocol import Partition, Producer, Refused, TopicSpec
+from asyncstreams._broker.protocol import Broker, Partition, Producer, Refused, TopicSpec
 from asyncstreams._formats import names, reports
 from asyncstreams._formats.reports import Report
 from asyncstreams._observe.group import REPORT_EVERY
@@ -31,6 +31,13 @@ _RETENTION = {"cleanup.policy": "delete", "retention.ms": _AN_HOUR}
 _MOST_WINDOWS = 200
 _AFTER_A_REFUSAL = 60
 _LAST_WORD_WITHIN = 1
+
+
+async def create_topic(broker: Broker, topic: str) -> None:
+    try:
+        await broker.create_topics([TopicSpec(topic, 1, _RETENTION | {"segment.ms": _AN_HOUR})])
+    except Refused:  # A managed service may keep the segments to itself.
+        await broker.create_topics([TopicSpec(topic, 1, _RETENTION)])
 
 
 class Reporter:
@@ -87,10 +94,7 @@ class Reporter:
             return False
         if not context.settings.create_topics:
             raise Refused(f"For that view, create --topic {topic} --partitions 1 --config retention.ms={_AN_HOUR}")
-        try:
-            await context.broker.create_topics([TopicSpec(topic, 1, _RETENTION | {"segment.ms": _AN_HOUR})])
-        except Refused:  # A managed service may keep the segments to itself.
-            await context.broker.create_topics([TopicSpec(topic, 1, _RETENTION)])
+        await create_topic(context.broker, topic)
         return True
 
     def _report(self) -> bytes:

@@ -160,7 +160,7 @@ async def test_an_app_without_http_has_no_topic_and_status_says_so(fast_rig):
     assert REPORTS.topic not in fast_rig.cluster.topics()
     report, text = await status_of(fast_rig)
     assert (report["members"], report["verdict"]) == ([], None)
-    assert "No report has come from 1 of the group's 1 worker. Workers report once one of them runs with" in text
+    assert "No report has come from 1 of the group's 1 worker. Workers report once shop.workers.manifest" in text
 
 
 @pytest.mark.parametrize("create_topics", [False, True])

@@ -15,6 +15,8 @@ from asyncstreams._cli.topics import internal_topics, outside_topics
 from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings, positive
 from asyncstreams._environment import wall
+from asyncstreams._formats import names
+from asyncstreams._observe import reporter
 from asyncstreams._plan import Plan
 from asyncstreams._topics.internal import COMPACTED, InternalTopics
 from asyncstreams._topics.layout import Layout
@@ -49,6 +51,8 @@ async def _create(broker: Broker, plan: Plan, settings: Settings, partitions: in
     # A worker makes these when it first needs them, which it cannot with create_topics off.
     rest = [topic for topic, role in own.items() if topic not in layout.counts and role.endswith("compacted")]
     await topics.ensure([TopicSpec(topic, 1, COMPACTED) for topic in rest], layout.counts)
+    if settings.http:
+        await reporter.create_topic(broker, names.reports(settings.group))
 
     after = await broker.topics()
     roles = {topic: role.partition(",")[0] for topic, role in (outside_topics(plan, settings) | own).items()}
