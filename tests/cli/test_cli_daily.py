@@ -12,6 +12,7 @@ import pytest
 
 from asyncstreams._cli.times import iso
 from tests.support.outsider import eventually
+from tests.support.registry import Registry
 
 BASE = (int(time.time()) // 3600 - 2) * 3_600_000
 HOSTILE = "\x1b[2J\x9b31m\u202e\x07\r"
@@ -235,3 +236,25 @@ def test_a_closed_pipe_ends_the_output_quietly(operator, outsider, shell, unique
     process.stdout.close()
     assert process.wait(30) == 0
     assert "rror" not in shell.read("log")
+
+
+@pytest.mark.slow
+def test_the_commands_ask_a_schema_registry(operator, outsider, unique):
+    with Registry() as server:
+        operator.app(f"""
+            import msgspec
+            class Item(msgspec.Struct, frozen=True):
+                name: str
+            Framed = Annotated[Item, serdes.Avro(serdes.SchemaRegistry({server.url!r}))]
+            items = topology.source("@-in", key=Framed, value=Framed)
+            items.count(name="n")
+            items.sink("@-out", value=Framed)
+        """)
+        operator.rows("create")
+        pen = {"name": "pen"}
+        operator.rows("send --key item", stdin=[{"name": "ink", "item": pen}])
+        assert outsider.read(f"{unique}-in")[0].value()[5:] == b"\x06ink"
+        operator.run()
+        assert operator.rows('tail --key {"name":"pen"}', "key", "value") == [(pen, {"name": "ink"})]
+        assert operator.rows("run --to now", "key", "value") == [(pen, {"name": "ink"})]
+        assert operator.rows('get --key {"name":"pen"}', "value") == [1]

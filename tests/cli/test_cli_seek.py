@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+from confluent_kafka import KafkaException
 
 from asyncstreams._cli.times import iso
 from asyncstreams._formats import progress
@@ -176,3 +177,20 @@ def test_the_plan_says_where_the_partitions_without_an_offset_will_start(operato
     assert f"whatever offset_reset says: {unique}-in[1]." in operator("seek --to end --partition 0 --yes").err
     operator.run()
     assert operator.rows("tail", "value") == [7]
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_cannot_undo_a_seek(operator, outsider, unique):
+    operator.app("topology.source('@-in', value=int).sink('@-out')", guarantee="exactly_once")
+    operator.rows("create --partitions 2")
+    operator.write("@-in", [("k", str(n), BASE) for n in range(3)], partition=1)
+    frozen = outsider.producer(transactional_id=f"{unique}.{unique}-in.1")
+    frozen.init_transactions()
+    frozen.begin_transaction()
+    frozen.produce(f"{unique}-out", "0")
+    frozen.flush()
+    operator.rows("seek --offset 2 --partition 1 --yes")
+    with pytest.raises(KafkaException):
+        frozen.commit_transaction(10)
+    operator.run()
+    assert operator.rows("tail", "value") == [2]
