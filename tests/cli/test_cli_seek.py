@@ -194,3 +194,16 @@ def test_a_frozen_worker_cannot_undo_a_seek(operator, outsider, unique):
         frozen.commit_transaction(10)
     operator.run()
     assert operator.rows("tail", "value") == [2]
+
+
+@pytest.mark.slow
+def test_seek_frees_an_app_whose_log_has_lost_its_end(operator, outsider, unique):
+    operator.app("topology.source('@-in', value=int).sink('@-out')")
+    operator.rows("create")
+    operator.write("@-in", [("k", "1", BASE)] * 3)
+    operator.run()
+    outsider.commit(unique, f"{unique}-in", 9, progress.encode(progress.Progress(9), b"", summary(operator).topic_mark))
+    assert operator.rows("seek --to end --yes", "from", "to", "skipped", "repeated") == [(9, 3, 0, 0)]
+    operator.write("@-in", [("k", "2", BASE)])
+    operator.run()
+    assert operator.rows("tail", "value") == [1, 1, 1, 2]

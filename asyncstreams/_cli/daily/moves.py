@@ -17,10 +17,12 @@ from dataclasses import dataclass, field, replace
 from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._broker.protocol import Broker, Committed, Partition
 from asyncstreams._cli.daily.reading import batches
-from asyncstreams._formats.progress import Progress
+from asyncstreams._formats import Unreadable
+from asyncstreams._formats.progress import Progress, decode_summary
 from asyncstreams._formats.stamps import is_watermark
 from asyncstreams._plan import Stage
 from asyncstreams._task.recovery import read_progress, skip_to
+from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.layout import Layout
 
 MOST_COUNTED = 10_000  # Of the records that wait in one partition of a repartition topic.
@@ -104,7 +106,19 @@ class Planner:
             if commit and commit.offset <= top:
                 found[partition] = await read_progress(self._broker, self._layout.group, partition, commit, top, False)
                 skip_to(found[partition], firsts[partition])
+            elif commit and await self._is_same_topic(partition, commit):  # It has lost records that were read.
+                found[partition] = Progress(top)
         return found
+
+    async def _is_same_topic(self, partition: Partition, commit: Committed) -> bool:
+        """One that was made again has not been read at all."""
+        marks = TopicMarks(self._broker)
+        await marks.learn([partition])
+        try:
+            summary = decode_summary(commit.metadata)
+        except Unreadable:
+            return False
+        return summary is not None and summary.topic_mark == marks.of(partition) != 0
 
     def _moved(self, old: Progress, target: int) -> Progress:
         if self._rerun or target < old.offset:
