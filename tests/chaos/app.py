@@ -1,7 +1,6 @@
 """The app under fire: async steps and state on both sides of a repartition, and windows behind it, exactly once."""
 
 import asyncio
-import json
 import os
 import random
 import time
@@ -11,10 +10,11 @@ from contextlib import nullcontext
 from msgspec import Struct
 
 from asyncstreams import Context, Record, Store, Topology, Tumbling, Windowed
+from tests.chaos.calls import DEAD, JOURNAL, add_streams, note
 from tests.support.checkers import fold
 from tests.support.processes import noted
 
-JOURNAL, SLICE, EPOCH = "TEST_JOURNAL", "TEST_SLICE", "TEST_EPOCH"
+SLICE, EPOCH = "TEST_SLICE", "TEST_EPOCH"
 KEYS = 5000
 TEAMS = 1250
 GROUP, SOURCE, REPARTITION = "chaos", "in", "chaos.by-team.repartition"
@@ -52,8 +52,7 @@ async def charge(id: int) -> int:
 
 async def pay_once(id: int, ctx: Context[Result]) -> None:
     result = await ctx.checkpoint("charge", charge, id)
-    with open(f"{os.environ[JOURNAL]}-receipts", "ab", buffering=0) as file:
-        file.write(json.dumps([id, "charge", result, time.time()]).encode() + b"\n")
+    note("receipts", id, "charge", result, time.time())
 
 
 async def sum_by_key(record: Record[str, int], ctx: Context[Result]) -> None:
@@ -104,7 +103,7 @@ def total_of(window: Windowed[list[int]]) -> list[int]:
 # A record's time is its id. Slices are fed one after another, so a grace of one slice lets none be late.
 size = int(os.environ.get(SLICE, 1))
 start = int(os.environ.get(EPOCH, 0)) // size * size
-topology = Topology(GROUP, guarantee="exactly_once")
+topology = Topology(GROUP, guarantee="exactly_once", dead_letter=DEAD, on_error="stop")
 source = topology.source(SOURCE, value=int, timestamp=lambda id: start + id)
 summed = source.process(sum_by_key, stores=[checksums], checkpoint=True, name="sum_by_key")
 summed.sink("by-key")
@@ -113,3 +112,4 @@ teams.process(sum_by_team, stores=[team_checksums, team_counts]).sink("by-team")
 windows = teams.filter(lambda id: id % SAMPLE == 0).window(Tumbling(size / 1000, grace=size / 1000))
 windows.aggregate(list, tally, name="tallies", value=list[int]).final().map(total_of).sink(WINDOWS)
 windows.late().sink(LATE)
+add_streams(topology)

@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from tests.chaos.app import EPOCH, GROUP, JOURNAL, LATE, REPARTITION, SINKS, SLICE, SOURCE, WINDOWS, key_of, windows_of
+from tests.chaos.app import EPOCH, GROUP, LATE, REPARTITION, SINKS, SLICE, SOURCE, WINDOWS, key_of, windows_of
+from tests.chaos.calls import JOURNAL
+from tests.chaos.calls_trial import CallsTrial
 from tests.chaos.crew import Crew
 from tests.support.checkers import Broken, ExactlyOnce, History, Input, KeyOrder, Loud, NoLoss, Output, SerialResults
 from tests.support.elections import elect_other_leaders, live_nodes
@@ -49,6 +51,7 @@ class Options:
     delay_ms: int = 20
     slices_ahead: int = 3
     session_timeout: int = 3
+    long_wait: int = 31  # Seconds between the attempts of an order that is delayed.
     seed: int = 0
     time_limit: int = 3600
 
@@ -67,7 +70,8 @@ class Storm:
         self._deadline = time.monotonic() + options.time_limit
         self._slice = math.ceil(options.records / options.faults)
         environ = {JOURNAL: self._directory / "journal", SLICE: self._slice, EPOCH: int(time.time() - 86_400) * 1000}
-        self._crew = Crew(options, cluster, self._directory, environ)
+        self._calls = CallsTrial(options, self._kafka, environ[JOURNAL], say)
+        self._crew = Crew(options, cluster, self._directory, environ | self._calls.environ)
         self._healing = {}  # For each victim: what tells that its fault may end, and how it ends.
         self._feeder = ThreadPoolExecutor(1)  # A write waits while a leader is down, and the storm does not.
         self._operator = ThreadPoolExecutor(1)  # Hurts and heals the brokers.
@@ -83,6 +87,7 @@ class Storm:
             stack.callback(self._operator.shutdown)
             stack.callback(self._crew.close)
             self._kafka.create(SOURCE, self.options.partitions)
+            self._calls.create_topics()
             for number in range(self.options.workers):
                 self._crew.start(number)
             self._wait(lambda: len(self._kafka.assignments(GROUP)) == self.options.workers)
@@ -92,6 +97,7 @@ class Storm:
             self._drain()
         self._judge()
         self._judge_windows()
+        self._calls.judge()
         self._judge_reports()
 
     def _deck(self):
@@ -201,6 +207,7 @@ class Storm:
         def send(ids):
             places = self._kafka.send(SOURCE, ((str(key_of(id)), str(id)) for id in ids))
             self._crew.fed |= {partition: offset + 1 for partition, offset in places}
+            self._calls.feed(ids.stop)
 
         if self.options.nodes < 3:  # Nothing can be written until the broker is back.
             self._wait(self._broker_fault.done)
@@ -217,6 +224,7 @@ class Storm:
         self._wait(lambda: self._kafka.has_finished(GROUP, SOURCE) and self._kafka.has_finished(GROUP, REPARTITION))
         closed = len(windows_of(self._fed, self._slice))
         self._wait(lambda: len(self._kafka.read(WINDOWS)) >= closed or self._kafka.read(LATE))
+        self._wait(self._calls.has_drained)
         for number in self._crew.workers:
             self._crew.terminate(number)
         self._wait(lambda: not self._crew.workers)

@@ -5,7 +5,7 @@ from tests.support.checkers import Broken, History, Loud
 
 
 def status(committed, kind="none"):
-    partition = {"topic": "in", "partition": 0, "committed": committed, "backlog": 0}
+    partition = {"topic": "in", "partition": 0, "committed": committed, "backlog": 0, "parked": 0}
     return {"verdict": {"kind": kind, "summary": f"It is {kind}."}, "partitions": [partition]}
 
 

@@ -35,7 +35,8 @@ class Witness:
             if committed != was or now >= since + PATIENCE:
                 self._end(committed != was, now - _RECENT)
                 since = now
-            if each["backlog"] or (each["topic"] == SOURCE and committed < fed.get(each["partition"], 0)):
+            in_hand = (each["backlog"] or 0) - each["parked"]  # A parked record holds no offset.
+            if in_hand > 0 or (each["topic"] == SOURCE and committed < fed.get(each["partition"], 0)):
                 self._standing[place] = (committed, since)
 
     def exited(self, status, log):
