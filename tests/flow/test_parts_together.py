@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncstreams import Retry, RetryAfter
+from asyncstreams import Limit, Reject, Retry, RetryAfter
 from asyncstreams.testing import Harness
 from tests.flow.rig import Spy, dead, only, outputs, send_all
 from tests.flow.test_parts import gathering, three
@@ -124,3 +124,59 @@ async def test_a_newer_record_waits_for_running_parts_until_one_fails(fails_afte
         await harness.advance(10)
         assert (starts_at, 20) in spy.calls
         assert [value for value, _ in outputs(harness)] == ([1, 2] if fails_after is None else [2])
+
+
+# With tenants.
+
+BY_HUNDREDS = {"tenant": lambda value: f"t{value // 100}"}
+
+
+async def test_parts_count_towards_their_tenant_s_concurrency():
+    spy = Spy(seconds=1)
+    async with Harness(gathering(spy, source=BY_HUNDREDS | {"tenant_concurrency": 2})) as harness:
+        await send_all(harness, [1, 2, 100])
+        assert sorted(spy.values) == [10, 11, 1000, 1001]
+        await harness.advance(3)
+        assert len(outputs(harness)) == 3
+
+
+@pytest.mark.parametrize("limit", [{"settings": {"concurrency": 4}}, {"concurrency": 4}, {"rate": Limit(4, per=1)}])
+async def test_a_quiet_tenant_s_parts_take_turns_with_a_flood_of_parts(limit):
+    async with Harness(gathering(Spy(seconds=1), source=BY_HUNDREDS, **limit)) as harness:
+        await send_all(harness, range(60))
+        await harness.advance(1)
+        await send_all(harness, [100])
+        await harness.advance(4)
+        assert [100, three(100)] in outputs(harness)
+
+
+async def test_a_keyed_limit_goes_by_the_part():
+    spy = Spy()
+    async with Harness(gathering(spy, rate=Limit(1, per=10, key=lambda part: part % 10))) as harness:
+        await send_all(harness, [1, 2])
+        await harness.advance(11)
+        assert [round(time) for time in spy.times] == [0, 0, 0, 10, 10, 10]
+
+
+async def test_a_tenant_whose_records_each_lose_a_part_is_paused_until_one_gets_through():
+    down = {10 * value + 2 for value in range(100)}
+    spy = Spy(only(down, Reject("no")))
+    async with Harness(gathering(spy, source=BY_HUNDREDS, settings={"failure_limit": 3})) as harness:
+        await send_all(harness, [1, 2, 3, 4, 5, 100], key=lambda value: str(value // 100))
+        assert (dead(harness), len(outputs(harness)), harness.status().paused_tenants) == ([1, 2, 3], 1, 1)
+        down.clear()
+        await harness.advance(61)
+        assert (len(outputs(harness)), harness.status().paused_tenants) == (3, 0)
+
+
+async def test_a_checkpointed_part_of_a_parked_tenant_is_called_once_across_a_restart():
+    spy = Spy(lambda part, call: RetryAfter(40) if part % 10 == 2 and call == 1 else None, seconds=1)
+    source = PARK | BY_HUNDREDS | {"tenant_concurrency": 3}
+    async with Harness(checkpointed(spy, source=source, settings={"buffer_records": 4})) as harness:
+        await send_all(harness, range(10))
+        await harness.advance(30)
+        assert harness.status().partitions[0].parked == 10
+        await harness.restart(crash=True)
+        await harness.advance(60)
+        assert sorted(outputs(harness)) == [[value, three(value)] for value in range(10)]
+        assert spy.counts == {repr(part): 1 + (part % 10 == 2) for value in range(10) for part in three(value)}
