@@ -19,6 +19,7 @@ from asyncstreams._core.job import SUSPENDED, Backlog, Job, Operator, Owner, Ret
 from asyncstreams._operators.context import OperatorContext
 
 _JOB_COST: Final = 4  # A part's job takes about as much memory as so many items.
+_IN_LINE: Final = (Wait.TENANT, Wait.BUCKET)
 _MOST_RECALLED: Final = 16  # No more attempts than these are stored for one record.
 
 
@@ -154,16 +155,15 @@ class Gathering(Owner):
         return self.record.task.may_start(job)
 
     def keep(self, job: Job) -> None:
+        self._note_call(job)
         if job.waits_for is Wait.CALL or job.waits_for is Wait.TOKENS:
             self._calling[job] = None
-            self.record.called_at = job.called_at
-            self.record.called_at = job.called_at
         elif self.closed:
             self.end(job)
             return
         else:
             self._calling.pop(job, None)
-        if job.stalled:
+        if self._may_start_over(job):
             self._stalled.add(job)
         else:
             self._stalled.discard(job)
@@ -182,7 +182,7 @@ class Gathering(Owner):
         self.record.task.postponed(self.record, retries, delay)
 
     def finish(self, job: Job) -> None:
-        self.record.called_at = max(self.record.called_at, job.called_at)
+        self._note_call(job)
         self.values[job.entry] = job.item.value
         self.end(job)
 
@@ -220,6 +220,18 @@ class Gathering(Owner):
             self._line.join(self)
         else:
             self._take_stock()
+
+    def _note_call(self, part: Job) -> None:
+        record = self.record
+        if part.called_at > record.called_at:
+            was_untouched = record.is_untouched
+            record.called_at = part.called_at
+            if was_untouched:
+                self._stalled = {each for each in self._stalled if self._may_start_over(each)}
+
+    def _may_start_over(self, part: Job) -> bool:
+        """A part that waits in line takes itself to be free to start over, and knows nothing of the others' calls."""
+        return part.stalled and (part.waits_for not in _IN_LINE or self.record.is_untouched)
 
     def _remember(self, retries: RetryState) -> None:
         """A record's stored attempts are its latest failure and those that it recalls."""

@@ -1,5 +1,7 @@
 """`gather` together with the other features for paid calls."""
 
+from functools import partial
+
 import pytest
 
 from asyncstreams import Limit, Reject, Retry, RetryAfter
@@ -158,14 +160,14 @@ async def test_a_keyed_limit_goes_by_the_part():
         assert [round(time) for time in spy.times] == [0, 0, 0, 10, 10, 10]
 
 
-async def test_a_tenant_whose_records_each_lose_a_part_is_paused_until_one_gets_through():
+async def test_a_tenant_whose_records_each_lose_a_part_is_paused_until_it_is_resumed():
     down = {10 * value + 2 for value in range(100)}
     spy = Spy(only(down, Reject("no")))
     async with Harness(gathering(spy, source=BY_HUNDREDS, settings={"failure_limit": 3})) as harness:
         await send_all(harness, [1, 2, 3, 4, 5, 100], key=lambda value: str(value // 100))
         assert (dead(harness), len(outputs(harness)), harness.status().paused_tenants) == ([1, 2, 3], 1, 1)
         down.clear()
-        await harness.advance(61)
+        await harness.control.resume(tenant="t0")
         assert (len(outputs(harness)), harness.status().paused_tenants) == (3, 0)
 
 
@@ -180,3 +182,59 @@ async def test_a_checkpointed_part_of_a_parked_tenant_is_called_once_across_a_re
         await harness.advance(60)
         assert sorted(outputs(harness)) == [[value, three(value)] for value in range(10)]
         assert spy.counts == {repr(part): 1 + (part % 10 == 2) for value in range(10) for part in three(value)}
+
+
+async def test_parking_repeats_no_part_of_a_record_that_only_waits_for_tokens():
+    spy = Spy()
+    rate = Limit(1, per=3, key=lambda part: part % 10 > 0)
+    async with Harness(gathering(spy, source=PARK, rate=rate, settings={"buffer_records": 4})) as harness:
+        await send_all(harness, range(12))
+        await harness.advance(100)
+        assert (len(outputs(harness)), set(spy.counts.values())) == (12, {1})
+
+
+# With controls.
+
+
+@pytest.mark.parametrize(
+    ("selector", "checkpoint"), [({"key": "1"}, True), ({"step": "embed"}, True), ({"tenant": "t0"}, False)]
+)
+async def test_a_pause_lets_running_parts_end_and_starts_no_more(selector, checkpoint):
+    spy = Spy(seconds=10)
+    build = checkpointed if checkpoint else partial(gathering, name="embed")
+    async with Harness(build(spy, source=BY_HUNDREDS, concurrency=1)) as harness:
+        await send_all(harness, [1])
+        await harness.control.pause(**selector)
+        await harness.advance(60)
+        assert (spy.values, spy.running, harness.status().partitions[0].oldest.activity) == ([10], 0, "paused")
+        await harness.control.resume(**selector)
+        await harness.advance(21)
+        assert (sorted(spy.values), outputs(harness)) == ([10, 11, 12], [[1, three(1)]])
+
+
+@pytest.mark.parametrize("build", [gathering, checkpointed])
+async def test_a_skip_cancels_all_the_parts_and_makes_one_letter(build):
+    spy = Spy(only({10}, OSError()), seconds=lambda part: DAY if part in (11, 12) else 0)
+    async with Harness(build(spy, retry=Retry(None, delay=20))) as harness:
+        await send_all(harness, [1, 2], key=lambda _: "k")
+        await harness.control.skip(key="k")
+        await harness.advance(60)
+        assert (dead(harness), outputs(harness), spy.running, spy.counts["10"]) == ([1], [[2, three(2)]], 0, 1)
+
+
+@pytest.mark.parametrize("source", [{}, PARK])
+async def test_retry_ends_the_wait_of_every_part(source):
+    spy = Spy(lambda part, call: OSError() if part > 10 and call == 1 else None)
+    async with Harness(gathering(spy, source=source, retry=Retry(delay=DAY))) as harness:
+        await send_all(harness, [1])
+        await harness.control.retry(key="1")
+        await harness.advance(2)
+        assert (spy.values, outputs(harness)) == ([10, 11, 12, 11, 12], [[1, three(1)]])
+
+
+async def test_an_override_applies_to_the_parts():
+    spy = Spy(seconds=10)
+    async with Harness(gathering(spy, name="embed")) as harness:
+        await harness.control.set("embed", concurrency=2)
+        await send_all(harness, [1])
+        assert spy.running == 2
