@@ -11,6 +11,7 @@ from asyncstreams._observe.text import counted
 _WORKER_SUMS = (
     "finished",
     "repartitioned",
+    "sent",
     "rate",
     "backlog",
     "lag",

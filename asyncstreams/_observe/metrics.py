@@ -19,6 +19,7 @@ _SAID_BY_OTHERS = ("silent_worker", "missing_worker")
 _OF_WORKER = (
     ("finished_total", "finished", "Records and timers finished. A record counts once, before any key_by."),
     ("repartitioned_total", "repartitioned", "Records finished behind a key_by."),
+    ("sent_total", "sent", "Records that app.send and ctx.send have written."),
     ("rebalances_total", "rebalances", "Rebalances that this worker has been through."),
     ("ready", "ready", "1 once the worker is in its group and has restored its state."),
     ("group_workers", "workers", "Workers in the group."),

@@ -141,6 +141,7 @@ class Observer:
             workers=found.workers,
             finished=now.finished,
             repartitioned=now.repartitioned,
+            sent=self._context.sender.queue.sent,
             rate=_rate(now, then),
             backlog=found.backlog,
             lag=sum(each.lag for each in known.values()),

@@ -156,6 +156,7 @@ class Status:
     workers: int  # In the group.
     finished: int  # Records and timers, since this worker started. A record counts once, before any key_by.
     repartitioned: int = 0  # Records that have finished behind a key_by.
+    sent: int = 0  # Records that `app.send` and `ctx.send` have written.
     rate: float
     backlog: int
     lag: int

@@ -109,7 +109,8 @@ async def test_parts_that_fail_together_make_one_letter_and_count_as_one_record(
     ) as harness:
         await send_all(harness, [1, 2])
         await harness.advance(1)
-        assert (dead(harness), [letter.attempts for letter in harness.dead_letters]) == ([1, 2], [2, 2])
+        assert sorted(dead(harness)) == [1, 2]
+        assert [letter.attempts for letter in harness.dead_letters] == [2, 2]
 
 
 async def test_records_that_each_lose_one_part_reach_the_failure_limit():

@@ -135,6 +135,7 @@ async def test_a_missing_topic_is_not_created_against_the_setting(fleet):
 async def test_concurrent_sends_share_a_producer_and_requests_and_keep_their_order(fleet, member):
     await asyncio.gather(*(member.app.send("other", number, "k") for number in range(500)))
     assert values(fleet, "other") == [b"%d" % number for number in range(500)]
+    assert member.app.status().sent == 500
     assert member.network.seen["init_producer"] == 1
     assert member.network.seen["send"] <= 20  # This broker takes 50 in a batch.
 
