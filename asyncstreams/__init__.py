@@ -17,6 +17,7 @@ __all__ = [
     "Controls",
     "DeadLetter",
     "GlobalTable",
+    "GroupedTable",
     "Hopping",
     "Limit",
     "NotLocal",
@@ -60,7 +61,7 @@ if _typing.TYPE_CHECKING:
     from asyncstreams._calls.policies import Breaker, Limit, Retry
     from asyncstreams._calls.resource import Resource, resource
     from asyncstreams._control.controls import Controls
-    from asyncstreams._graph.stream import GlobalTable, Stream, Table, WindowedStream, WindowedTable
+    from asyncstreams._graph.stream import GlobalTable, GroupedTable, Stream, Table, WindowedStream, WindowedTable
     from asyncstreams._topology import Topology
 else:
     # Names load at first use, so that the command can handle Ctrl-C from its start and pool processes start fast.
@@ -78,7 +79,7 @@ else:
             "RetryAfter",
             "UsageError",
         ),
-        "_graph.stream": ("GlobalTable", "Stream", "Table", "WindowedStream", "WindowedTable"),
+        "_graph.stream": ("GlobalTable", "GroupedTable", "Stream", "Table", "WindowedStream", "WindowedTable"),
         "_topology": ("Topology",),
         "_calls.policies": ("Breaker", "Limit", "Retry"),
         "_api.record": ("DeadLetter", "Record", "Timer", "Windowed"),

@@ -26,10 +26,11 @@ COMPILED = {
     "_operators": (
         *("batches", "destination", "fan", "joins", "live", "merge", "process", "repartition", "sinks", "sources"),
         *("checkpointed", "conclusion", "gathering", "parts", "stateful", "steps", "tables", "windows"),
+        *("derived", "history", "regroup", "table_rows"),
     ),
     "_state": ("cache", "keyed", "timer_index", "values"),
     "_codecs": ("copies",),
-    "_formats": ("checkpoints", "partitioner"),
+    "_formats": ("checkpoints", "partitioner", "tables"),
     "_broker/kafka": ("packing",),
 }
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
-from functools import partial
 from typing import Any, Literal, Optional
 
 from typing_extensions import TypeForm, TypeVar
@@ -17,10 +16,10 @@ from asyncstreams._app import App, run, running
 from asyncstreams._calls.resource import Resource
 from asyncstreams._codecs import codec_for
 from asyncstreams._config.settings import Settings, one_of, parse, resolve, topic_name
+from asyncstreams._graph import tables
 from asyncstreams._graph.builder import Graph, Place, require_plain, tenancy_of
 from asyncstreams._graph.compile import compile_plan
 from asyncstreams._graph.stream import GlobalTable, Stream, Table
-from asyncstreams._operators.tables import TopicTable
 from asyncstreams._plan import Input, Plan
 
 K = TypeVar("K", default=str)
@@ -76,12 +75,16 @@ class Topology:
         value: TypeForm[V] = _ANY,
         timestamp: Callable[[V], datetime | float] | None = None,
         name: str | None = None,
+        ttl: Duration | None = None,
+        history: Duration | None = None,
     ) -> Table[K, V]:
-        """The latest value of each key of `topic`, which must be co-partitioned with the streams that join it."""
+        """The latest value of each key of `topic`, which must be co-partitioned with the streams that join it.
+
+        A row is deleted `ttl` after its last update. With `history`, a stream's record that is up to that far behind
+        event time is joined with the row as it was at the record's own time.
+        """
         entry = Input("table", [topic], key, Optional[value], timestamp=timestamp)  # noqa: UP045
-        source = self._read(entry)
-        changes = source.keeping("table", name or _plain(topic), "table", partial(TopicTable, entry=entry), entry.value)
-        return Table(changes._replace(value=value), changes)
+        return Table(tables.from_topic(self._read(entry), entry, name or _plain(topic), value, ttl, history))
 
     def global_table(
         self,

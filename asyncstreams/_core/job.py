@@ -244,6 +244,7 @@ class Job:
     output_size: int = 0
     state: KeyState | None = None
     undo: Undo | None = None  # What the rows that it changed held before.
+    unskippable: bool = False  # It passes on a change that a table has made for good.
 
     # Its place among the unfinished.
     listed: bool = False  # Whether `ledger` has it. A job that never waits is never listed.

@@ -17,6 +17,7 @@ from asyncstreams._graph import hints
 from asyncstreams._graph.checkpoints import checkpointed
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.functions import is_async
+from asyncstreams._operators.table_rows import TableSpec
 from asyncstreams._plan import UNKNOWN, Node, Stored, Tenancy
 
 
@@ -33,6 +34,7 @@ class Rekeying(NamedTuple):
 class Graph:
     nodes: list[Node] = field(default_factory=list)
     rekeyings: dict[Node, Rekeying] = field(default_factory=dict)
+    tables: dict[Node, TableSpec] = field(default_factory=dict)
     stores: dict[str, object] = field(default_factory=dict)  # What each stored name belongs to.
     merges: dict[Node, list[tuple[Node, int]]] = field(default_factory=dict)  # The node and port of each stream.
     default_names: dict[Node, str] = field(default_factory=dict)  # Before any suffix.
@@ -134,9 +136,9 @@ def refuse_generator(name: str, function: Any) -> None:
         raise UsageError(f"The function of step {name} yields. Use flat_map for that, or ctx.emit in process.")
 
 
-def require_plain(function: Any, what: str) -> None:
+def require_plain(function: Any, what: str, fix: str = "Do async work in a map before it.") -> None:
     if not callable(function) or is_async(function):
-        raise UsageError(f"{what} must be a plain function. Do async work in a map before it.")
+        raise UsageError(f"{what} must be a plain function. {fix}")
 
 
 def tenancy_of(tenant: Any, concurrency: object) -> Tenancy | None:

@@ -16,6 +16,8 @@ from asyncstreams._graph.keys import check_keys
 from asyncstreams._operators.repartition import Repartition
 from asyncstreams._plan import Input, Node, Plan, Stage, lags
 
+_KEEP_THE_LATEST = ("process", "table", "to_table", "table.map", "table.filter")
+
 
 def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Settings) -> Plan:
     """Works on a copy, so that one topology can be run many times and with different settings."""
@@ -46,7 +48,8 @@ def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Setting
             node.topic: readers[node.topic] for node in stage.nodes if node.kind == "repartition" and node.topic
         }
         stage.transactional = settings.guarantee == "exactly_once" or stage.stateful or bool(stage.feeds)
-        stage.timed = any(node.timed for node in stage.nodes) or (stage.joint and len(stage.topics) > 1)
+        stage.timed = any(node.timed or _expires(node) for node in stage.nodes)
+        stage.timed |= stage.joint and len(stage.topics) > 1
         _follow_edges(stage)
         _check(stage, settings)
         check_keys(stage)
@@ -116,7 +119,7 @@ def _follow_edges(stage: Stage) -> None:
         if node.input:
             node.key_topic = node.input.topics[0] if node.input.topics else node.name
             # A table's timestamps move event time only if its changes reach something that follows it.
-            node.timed = node.input.kind == "table" and _needs_time(node, stage)
+            node.timed = node.input.kind == "table" and (_needs_time(node, stage) or _ages_alone(node, stage))
         for child in node.children:
             child.key_topic = child.key_topic or node.key_topic
     for node, lag in lags(stage.nodes, {}).items():
@@ -125,6 +128,15 @@ def _follow_edges(stage: Stage) -> None:
 
 def _needs_time(node: Node, stage: Stage) -> bool:
     return any(child.timed or child.topic in stage.feeds or _needs_time(child, stage) for child in node.children)
+
+
+def _ages_alone(node: Node, stage: Stage) -> bool:
+    """A table's history is aged by the streams that look it up, and by the table itself where there are none."""
+    return any(map(_expires, node.children)) and all(entry.kind == "table" for _, entry in stage.entries)
+
+
+def _expires(node: Node) -> bool:
+    return any(stored.expires for stored in node.stores)
 
 
 def _check(stage: Stage, settings: Settings) -> None:
@@ -155,7 +167,7 @@ def _check_superseding(stage: Stage) -> None:
     if any(entry.supersede and entry.order != "key" for _, entry in stage.entries):
         raise UsageError("supersede= keeps the newest record of each key, so it needs order='key'.")
     for node in stage.nodes:
-        if node.kind in ("join", "global_join") or (node.stores and node.kind not in ("process", "table")):
+        if node.kind in ("join", "global_join") or (node.stores and node.kind not in _KEEP_THE_LATEST):
             raise UsageError(
                 f"Step {node.name} is a window, an aggregate or a join, and supersede= would make its results depend "
                 "on timing. Drop supersede=, or write the results to a topic and supersede where that is read."

@@ -19,7 +19,7 @@ log = logging.getLogger("asyncstreams")
 
 Output: TypeAlias = tuple[Node, int]  # A node and one of its ports.
 
-_NAMED_IN_IDS = ("flat_map", "process", "join", "global_join")
+_NAMED_IN_IDS = ("flat_map", "process", "join", "global_join", "to_table", "table.map", "table.filter", "group_by")
 _FOLDS = ("count", "reduce", "aggregate")
 
 

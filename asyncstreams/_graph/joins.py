@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Optional
+from typing import Any
 
 from asyncstreams._api.durations import milliseconds
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.store import stored_name
-from asyncstreams._codecs import Codec, StateCodec, codec_for
 from asyncstreams._graph.builder import Place, require_plain, require_type
-from asyncstreams._operators.context import OperatorContext
+from asyncstreams._graph.tables import pair_type, spec_of
 from asyncstreams._operators.joins import JoinShape, JoinSide
 from asyncstreams._operators.tables import GlobalJoin, TableJoin
-from asyncstreams._plan import UNKNOWN
 
 
 def join_table(
@@ -32,10 +30,10 @@ def join_table(
     elif on is not None:
         raise UsageError("on= needs a global_table. To join this table by another key, put key_by on the stream first.")
     else:
-        read = partial(TableJoin, table=right.node, codec=partial(_table_codec, right), keep_unmatched=keep)
+        read = partial(TableJoin, table=spec_of(right), keep_unmatched=keep)
         node = left.graph.add("join", label, read, exact=name is not None)
         node.beside = right.node
-    return left.then(node, _pair(left.value, right.value, False, keep))
+    return left.then(node, pair_type(left.value, right.value, False, keep))
 
 
 def join_streams(
@@ -53,7 +51,7 @@ def join_streams(
     shape = JoinShape(
         label, milliseconds(within, "within", zero=True), milliseconds(grace, "grace", zero=True), types, keeps
     )
-    pair = _pair(left.value, right.value, keeps[1], keeps[0])
+    pair = pair_type(left.value, right.value, keeps[1], keeps[0])
     stored = f"join within={shape.within} grace={shape.grace}"
     first = left.keeping("join", label, stored, partial(JoinSide, shape=shape, side=0), pair)
     second = right.then(left.graph.add("join", f"{label}-right", partial(JoinSide, shape=shape, side=1)), pair)
@@ -64,18 +62,3 @@ def join_streams(
         side.node.delays = {0: shape.within + shape.grace} if any(keeps) else {}
         side.then(merged, pair)
     return first._replace(node=merged)
-
-
-def _table_codec(table: Place, context: OperatorContext) -> Codec:
-    if table.node.kind == "table":
-        codec = codec_for(table.value, table.node.key_topic, as_json=context.environment.as_json)
-    else:
-        codec = codec_for(table.value, context.stores[table.node.name].topic)
-    return StateCodec(codec, table.node.name)
-
-
-def _pair(left: Any, right: Any, left_optional: bool, right_optional: bool) -> Any:
-    if left is UNKNOWN or right is UNKNOWN:
-        return UNKNOWN
-    pair: Any = tuple
-    return pair[Optional[left] if left_optional else left, Optional[right] if right_optional else right]  # noqa: UP045

@@ -17,7 +17,7 @@ from asyncstreams._api.windows import Hopping, Session, Sliding
 from asyncstreams._calls.policies import StepOptions
 from asyncstreams._codecs import admits_none
 from asyncstreams._config.settings import one_of, positive, topic_name
-from asyncstreams._graph import accumulators, hints, joins, parts
+from asyncstreams._graph import accumulators, groups, hints, joins, parts, tables
 from asyncstreams._graph.builder import (
     Place,
     Rekeying,
@@ -32,7 +32,7 @@ from asyncstreams._operators.batches import MapBatch
 from asyncstreams._operators.functions import is_async
 from asyncstreams._operators.process import Process
 from asyncstreams._operators.sinks import Sink
-from asyncstreams._operators.tables import Accumulator, Aggregate
+from asyncstreams._operators.tables import Accumulator
 from asyncstreams._operators.windows import CHANGES, FINAL, LATE, Shape, build_windows, final_delay
 from asyncstreams._plan import UNKNOWN, Stored
 
@@ -257,6 +257,16 @@ class Stream(Generic[K, V]):
         node.topic, node.writes = fixed, (key, value)
         place.then(node, UNKNOWN)
 
+    @overload
+    def to_table(self, *, name: str, value: TypeForm[R], ttl: Duration | None = ...) -> Table[K, R]: ...
+    @overload
+    def to_table(self: Stream[K, R | None], *, name: str, ttl: Duration | None = ...) -> Table[K, R]: ...
+    @overload
+    def to_table(self, *, name: str, ttl: Duration | None = ...) -> Table[K, V]: ...
+    def to_table(self, *, name: str, value: TypeForm[Any] = UNKNOWN, ttl: Duration | None = None) -> Table[K, Any]:
+        """Keeps each key's latest value. None deletes the row, and so does `ttl` of event time without an update."""
+        return Table(tables.from_stream(self._place, name, value, ttl))
+
     def count(self, *, name: str) -> Table[K, int]:
         return self._table("count", name, accumulators.counting())
 
@@ -306,9 +316,7 @@ class Stream(Generic[K, V]):
         return self._join(other, None, within, grace, name, (True, True))
 
     def _table(self, kind: str, name: str, accumulator: Accumulator) -> Table[K, Any]:
-        place = self._place.keeping(
-            kind, name, "aggregate", partial(Aggregate, accumulator=accumulator), accumulator.type
-        )
+        place = tables.from_totals(self._place, kind, name, accumulator)
         return Table(place, place)
 
     def _join(
@@ -326,13 +334,63 @@ class Stream(Generic[K, V]):
 class Table(Generic[K, V]):
     """The latest value of each key. Join a stream to it, or read it with `app.get`."""
 
-    def __init__(self, place: Place, changes: Place) -> None:
+    def __init__(self, place: Place, changes: Place | None = None) -> None:
         self._place = place
-        self._changes = changes
+        self._changes = changes or tables.deletable(place)
 
     def changes(self) -> Stream[K, V]:
-        """Every update. A table that is read from a topic passes on a deletion as None."""
+        """Every update, and None for a deletion."""
         return Stream(self._changes)
+
+    @overload
+    def map(self, fn: Callable[[V], R | None], *, name: str) -> Table[K, R]: ...
+    @overload
+    def map(self, fn: Callable[[V], R], *, name: str, value: TypeForm[R]) -> Table[K, R]: ...
+    def map(self, fn: Callable[[V], Any], *, name: str, value: TypeForm[Any] = UNKNOWN) -> Table[K, Any]:
+        return Table(tables.mapped(self._place, fn, name, value))
+
+    def filter(self, fn: Callable[[V], object], *, name: str) -> Table[K, V]:
+        """The rows that pass. One that stops passing is deleted."""
+        return Table(tables.filtered(self._place, fn, name))
+
+    def join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V, R]]:
+        """A pair for each key that both tables have. It follows the changes of both."""
+        return Table(tables.joined(self._place, _table_place(other, "join"), name, (False, False)))
+
+    def left_join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V, R | None]]:
+        """Like `join`, and pairs a row that has no match with None."""
+        return Table(tables.joined(self._place, _table_place(other, "left_join"), name, (True, False)))
+
+    def outer_join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V | None, R | None]]:
+        """Like `left_join`, for the rows of both tables."""
+        return Table(tables.joined(self._place, _table_place(other, "outer_join"), name, (True, True)))
+
+    def group_by(self, fn: Callable[[V], R | None], *, name: str, key: TypeForm[R] = UNKNOWN) -> GroupedTable[R, V]:
+        """Puts each row in the group `fn(value)`, or in none for None. Changes pass through a topic called `name`."""
+        return GroupedTable(groups.Grouping(self._place, fn, name, key))
+
+
+class GroupedTable(Generic[K, V]):
+    """A table's rows by group. A total follows each row that enters, changes or leaves, and goes with the last."""
+
+    def __init__(self, grouping: groups.Grouping) -> None:
+        self._grouping = grouping
+
+    def count(self, *, name: str) -> Table[K, int]:
+        return Table(self._grouping.add("count", name, accumulators.counting(), groups.one_fewer))
+
+    def aggregate(
+        self,
+        factory: Callable[[], A],
+        add: Callable[[A, V], A],
+        subtract: Callable[[A, V], A],
+        *,
+        name: str,
+        value: TypeForm[A] = UNKNOWN,
+    ) -> Table[K, A]:
+        """Starts each group at `factory()`. `subtract(total, value)` must undo `add(total, value)`, in any order."""
+        accumulator = accumulators.aggregating(name, factory, add, value)
+        return Table(self._grouping.add("aggregate", name, accumulator, subtract))
 
 
 class GlobalTable(Generic[K, V]):
@@ -409,6 +467,13 @@ class WindowedStream(Generic[K, V]):
         if self._first and self._late:
             self._first._replace(port=LATE).then(self._late.node, self._place.value)
             del self._place.graph.unfinished[self._late.node]
+
+
+def _table_place(table: object, doing: str) -> Place:
+    if not isinstance(table, Table):
+        fix = "Make one of a stream with to_table. Only a stream, such as changes(), can join a global_table."
+        raise UsageError(f"A table's {doing} takes a Table, not {type(table).__name__}. {fix}")
+    return table._place
 
 
 def _place_of(stream: object, doing: str) -> Place:

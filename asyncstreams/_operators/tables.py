@@ -1,19 +1,19 @@
 """Tables: running aggregates, topics read as tables, and the joins that look them up."""
 
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import Any
 
-from asyncstreams._codecs import Codec, StateCodec, codec_for, detached, state_codec
+from asyncstreams._codecs import Codec, codec_for, detached
 from asyncstreams._core.job import Item, Job, Operator
-from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, ordered
+from asyncstreams._formats.rows import NO_CLOCK
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.misses import Misses
-from asyncstreams._operators.stateful import Expiring, Stateful, write
-from asyncstreams._plan import Input, Node, Stage
+from asyncstreams._operators.stateful import write
+from asyncstreams._operators.table_rows import TableRows, TableSpec, TableStep
+from asyncstreams._plan import Input, Node
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.values import StoredValues
-
-_END = b"\xff" * 9  # Above every sub that holds a time.
 
 
 class Accumulator:
@@ -44,74 +44,43 @@ class Accumulator:
         return self.first(value) if stored is None else self.add(codec.decode(stored), value)
 
 
-class Aggregate(Stateful):
-    def __init__(self, context: OperatorContext, accumulator: Accumulator) -> None:
-        super().__init__(context)
-        self.codec = StoredValues(state_codec(accumulator.type, self.store.topic, self.store.name))
+class Aggregate(TableStep):
+    def __init__(self, context: OperatorContext, spec: TableSpec, accumulator: Accumulator) -> None:
+        super().__init__(context, spec)
         self._accumulator = accumulator
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         row = state.get(self.prefix)
-        total = self._accumulator.fold(self.codec, row[0] if row else None, item.value)
+        old = None if row is None else row[0]
+        total = self._accumulator.fold(self.codec, old, item.value)
         data = self.codec.dump(total)
         write(job, state, self.store, self.prefix, None if data is None else (data, NO_CLOCK, 0))
         item.value = total
-        return self.next
-
-    def read(self, rows: dict[bytes, Row], time: int) -> object:
-        row = rows.get(self.prefix)
-        return row and self.codec.decode(row[0])
+        return self.publish(job, item, old, data)
 
 
-class TopicTable(Expiring):
-    """Keeps the latest value of each key, as the bytes that it came in.
+class TopicTable(TableStep):
+    """Keeps the latest value of each key, as the bytes that it came in."""
 
-    A repartition delivers records out of time order, so a table beside one cannot be kept in step with it. An update
-    whose stamp is ahead of the task's time is then held as a version. A lookup sees it if its own stamp is as high,
-    and it replaces the key's value when it falls due.
-    """
-
-    def __init__(self, context: OperatorContext, entry: Input) -> None:
-        super().__init__(context)
-        codec = codec_for(entry.value, entry.topics[0], as_json=context.environment.as_json)
-        self.codec = StateCodec(codec, self.store.name)
-        self._versioned = _reads_repartition(context.stage)
-        self._misses = self.store.misses = Misses(entry.topics[0], context.environment.wall)
+    def __init__(self, context: OperatorContext, spec: TableSpec, topic: str) -> None:
+        super().__init__(context, spec)
+        self._misses = self.store.misses = Misses(topic, context.environment.wall)
+        self._mirrors_topic = not (spec.ttl or spec.history)  # Whether `changes()` has even a needless tombstone.
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         data = job.record.value if job.record else None
-        if data is not None:
-            data = self.codec.without_bom(data)
+        if data is not None and data.startswith(BOM_UTF8):
+            data = self.codec.codec.without_bom(data)
         if self._misses.recent and data is not None and job.record and job.key is not None:
             self._misses.check_row(job.key, item.timestamp, job.record.timestamp)
-        if self._versioned and not job.current and job.stamp > job.time:
-            version = (b"" if data is None else b"=" + data, EVENT, job.stamp)
-            write(job, state, self.store, self.prefix + ordered(job.stamp), version)
-        else:
-            for slot in state.between(self.prefix + b"\0", self.prefix + _END) if self._versioned else ():
-                write(job, state, self.store, slot, None)
-            write(job, state, self.store, self.prefix, None if data is None else (data, NO_CLOCK, 0))
-        return self.next
-
-    def expire(self, job: Job, item: Item, state: KeyState, slot: bytes, row: Row) -> Operator | None:
-        write(job, state, self.store, self.prefix, (row[0][1:], NO_CLOCK, 0) if row[0] else None)
-        return None
-
-    def read(self, rows: dict[bytes, Row], time: int) -> object:
-        last = max([slot for slot in rows if slot.startswith(self.prefix)], default=self.prefix)
-        data = _value_in(rows.get(last), self.prefix, last)
-        return None if data is None else self.codec.decode(data)
-
-
-def _value_in(row: Row | None, prefix: bytes, slot: bytes | None) -> bytes | None:
-    if row is None or slot is None or not slot.startswith(prefix):
-        return None
-    data = row[0]
-    return data if slot == prefix else data[1:] if data else None
-
-
-def _reads_repartition(stage: Stage) -> bool:
-    return any(entry.kind == "repartition" for _, entry in stage.entries)
+        old = self.rows.latest(state)
+        history = self.rows.history
+        if history is not None and not history.add(job, state, item.timestamp, data, old):
+            return None
+        self.rows.put(job, item, state, data)
+        if old is None and data is None and not self._mirrors_topic:
+            return None
+        return self.publish(job, item, old, data)
 
 
 class Lookup(Operator):
@@ -142,27 +111,19 @@ class Lookup(Operator):
 
 
 class TableJoin(Lookup):
-    def __init__(
-        self, context: OperatorContext, table: Node, codec: Callable[[OperatorContext], Codec], keep_unmatched: bool
-    ) -> None:
-        super().__init__(context, codec(context), keep_unmatched)
-        self._store = context.stores[table.name]
-        self._prefix = self._store.prefix
-        self._versioned = table.kind == "table" and _reads_repartition(context.stage)
+    def __init__(self, context: OperatorContext, table: TableSpec, keep_unmatched: bool) -> None:
+        super().__init__(context, table.codec(context), keep_unmatched)
+        self._rows = TableRows(context, table)
 
     def find(self, job: Job, item: Item) -> bytes | None:
-        if (state := job.state) is None:
-            return None
-        slot = state.before(self._prefix + ordered(job.stamp + 1)) if self._versioned else self._prefix
-        return _value_in(None if slot is None else state.get(slot), self._prefix, slot)
+        return None if job.state is None else self._rows.seen_by(job, item, job.state)
 
     def miss(self, job: Job, item: Item) -> None:
         self.missed += 1
-        misses: Misses | None = self._store.misses
+        misses: Misses | None = self._rows.store.misses
         if misses is None or misses.warned or job.state is None or job.key is None:
             return
-        later = job.state.between(self._prefix + ordered(job.stamp + 1), self._prefix + _END) if self._versioned else []
-        if any(job.state.row(slot)[0] for slot in later) or job.task.precedes(misses.topic):
+        if self._rows.comes_after(job.state, job.stamp) or job.task.precedes(misses.topic):
             misses.warn(self.name)
         else:
             misses.note(self.name, job.key, item.timestamp)

@@ -132,6 +132,11 @@ def _why_to_stop(job: Job, error: BaseException, policy: str) -> str | None:
         return "That is not the record's fault, so on_error does not apply."
     if policy == "stop":
         return "To go on past such records, set dead_letter or on_error."
+    if job.unskippable and (policy == "skip" or job.record is None):
+        return (
+            "It carries a table's change, and the tables made from that would stay wrong without it. Catch the error "
+            "in the step, or write changes() to a topic and do the work where that is read."
+        )
     if policy == "dead_letter" and job.record is None:
         return "It has no record to dead-letter. Fix it, or set on_error='skip'."
     return None
