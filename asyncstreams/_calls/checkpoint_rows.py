@@ -3,9 +3,8 @@
 Whoever waits for a row asks for a commit at once, and all that are written by then share it. A record's rows go in
 the commit that finishes it.
 
-Memory holds only which rows an unfinished record has, and the results are read back when they are wanted. The commit
-that holds a row also lists its record as unfinished. So a record that is read for the first time has none, and only
-one that comes by again needs a look at the disk.
+Memory holds only which rows an unfinished record has, and the results are read back when they are wanted. A record
+past the last one that had rows at the takeover has none, so only one that comes by again needs a look at the disk.
 """
 
 import asyncio
@@ -70,7 +69,8 @@ class TaskCheckpoints:
         self._resume = resume
         self._wall = wall
         self._by_job: dict[Job, RecordCheckpoints] = {}
-        self._sources = {queue.origin.topic: queue.tracker for queue in task.queues if not queue.replays}
+        self._last_offsets: dict[str, int] | None = None  # The highest with rows at the takeover, once known.
+        self.sources = {queue.origin.topic: queue.tracker for queue in task.queues if not queue.replays}
         self._letter_slot = store.slot(checkpoints.LETTER_SUB)
         self._open = 1  # The number of the open commit.
         self._durable = 0
@@ -175,9 +175,10 @@ class TaskCheckpoints:
 
     # What the reader says.
 
-    def surveyed(self, has_rows: bool) -> None:
+    def surveyed(self, has_rows: bool, last_offsets: dict[str, int]) -> None:
         """The disk has been looked at, some time after the takeover."""
         self.has_others = has_rows or self._has_let_go
+        self._last_offsets = last_offsets
 
     def begin_read(self, most: int) -> dict[RecordCheckpoints, int]:
         """The records to read, and how many wait for each. Those who ask later may want a newer row."""
@@ -210,9 +211,14 @@ class TaskCheckpoints:
     def _may_have_rows(self, job: Job) -> bool:
         if job.record is None:
             return bool(job.undo) and (self.has_others or key_of(job) in self.by_key)
-        tracker = self._sources[job.partition.topic]
-        is_new = job.ledger is tracker.unfinished and job.entry >= tracker.recovered.position
-        return not is_new and (self.has_others or key_of(job) in self.by_key)
+        return not self._is_new(job) and (self.has_others or key_of(job) in self.by_key)
+
+    def _is_new(self, job: Job) -> bool:
+        """Whether a record is read for the first time. The last commit cannot tell, if an operator has reset it."""
+        topic = job.partition.topic
+        if self._last_offsets is None or job.ledger is not self.sources[topic].unfinished:
+            return False
+        return job.entry > self._last_offsets.get(topic, -1)
 
     def _read_soon(self, record: RecordCheckpoints) -> list[Waiter]:
         self.must_read.set()

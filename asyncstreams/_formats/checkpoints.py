@@ -21,6 +21,16 @@ def record_key(topic: str, offset: int, record_id: bytes) -> bytes:
     return _RECORD_KEY.pack(VERSION, zlib.crc32(topic.encode()), offset, record_id)
 
 
+def key_range(topic: str) -> tuple[bytes, bytes]:
+    """The keys of a topic's records lie between these, in the order of their offsets."""
+    return record_key(topic, 0, b""), record_key(topic, -1, b"")
+
+
+def offset_of(key: bytes) -> int:
+    offset: int = _RECORD_KEY.unpack(key)[2]
+    return offset
+
+
 def timer_key(row_id: bytes) -> bytes:
     return _RECORD_KEY.pack(VERSION, 0, -1, row_id)
 

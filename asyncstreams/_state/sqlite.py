@@ -106,6 +106,12 @@ class SqliteStore:
         query = _PACKED + "key IN carray(?) AND slot >= ? AND slot < ?"
         return _unpack(*self._query(query, apsw.carray(tuple(keys)), prefix, prefix[:-1] + b"\1")[0]) if keys else []
 
+    def last_key(self, low: bytes, high: bytes, prefix: bytes) -> bytes | None:
+        """The greatest key in a range that has a row whose slot starts with `prefix`, which ends in a zero byte."""
+        query = "SELECT key FROM rows WHERE key >= ? AND key < ? AND slot >= ? AND slot < ? ORDER BY key DESC LIMIT 1"
+        found = self._query(query, low, high, prefix, prefix[:-1] + b"\1")
+        return bytes(found[0][0]) if found else None
+
     def dues(self, clock: int, start: tuple[int, bytes], most: int) -> list[tuple[int, bytes]]:
         """The first `most` distinct pairs of due time and key on `clock`, from `start` on."""
         query = """SELECT CAST(group_concat(key, '') AS BLOB), group_concat(length(key) || 's', ''),
