@@ -112,6 +112,7 @@ async def test_a_record_between_two_calls_counts_as_running():
     stream.map(Spy(), name="second", rate=Limit(1, per=10)).sink("out")
     async with Harness(topology) as harness:
         await harness.send("in", 0, "other")
+        await harness.advance(0.5)  # Calls that end at one instant do so in no order.
         await harness.send("in", 1, "k")
         await harness.advance(2)
         await harness.send("in", 2, "k")
@@ -229,6 +230,7 @@ async def test_only_a_record_of_the_same_topic_supersedes():
         lambda stream, topology: stream.count(name="n"),
         lambda stream, topology: stream.window(Tumbling(60)).count(name="n"),
         lambda stream, topology: stream.join(topology.table("rows")),
+        lambda stream, topology: stream.to_table(name="t", value=int).join(topology.table("rows"), name="n"),
         lambda stream, topology: stream.join(topology.global_table("rows")),
         lambda stream, topology: stream.join(topology.source("other"), within=5, name="n"),
     ],
