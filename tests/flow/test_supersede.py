@@ -139,6 +139,16 @@ async def test_a_cancelled_record_leaves_no_output_state_or_timer_on_any_branch(
         assert (outputs(harness, "early"), outputs(harness), await harness.get(seen, "k")) == ([2, ["2"]], [2], [2])
 
 
+async def test_a_cancelled_record_leaves_no_row_in_a_table():
+    topology = Topology("flow")
+    table = topology.source("in", value=int, supersede="running").to_table(name="latest", value=int)
+    table.filter(lambda value: value == 0, name="zeros").changes().map(Spy(seconds=5)).sink("out")
+    async with Harness(topology) as harness:
+        await one_by_one(harness, range(2))
+        await harness.advance(10)
+        assert (await harness.get(table, "k"), outputs(harness)) == (1, [])
+
+
 async def test_the_next_call_waits_for_a_cancelled_handler_to_end_and_its_result_is_ignored():
     events = []
 
