@@ -18,9 +18,6 @@ from asyncstreams._plan import Input, Node, Plan, Stage, lags
 
 _KEEP_THE_LATEST = ("process", "table", "to_table", "table.map", "table.filter")
 
-# The kinds of step that keep state, and may share a stage with supersede=.
-_MAY_MISS_RECORDS = ("process", "table", "to_table", "table.map", "table.filter")
-
 
 def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Settings) -> Plan:
     """Works on a copy, so that one topology can be run many times and with different settings."""
