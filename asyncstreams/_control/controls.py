@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
 from types import EllipsisType
 from typing import Any
-from uuid import uuid4
 
 import anyio
 
@@ -49,6 +48,7 @@ class Controls:
         self._settings = settings
         self._broker = broker
         self._wall = environment.wall
+        self._random = environment.random
         self._topic = ControlsTopic(broker, settings.group, environment.wall)
         self._catalog = InternalTopics(broker, plan, settings, environment.random)
         self._written = written
@@ -113,7 +113,8 @@ class Controls:
             selectors.check(layout, Selector("topic", str(topic)))
             topics = [str(topic)]
         keys = await selectors.key_forms(layout, key, topics)
-        skip = Skip(self._wall(), uuid4().hex, keys, await self._ends(layout, topics), _reason(reason))
+        id = f"{self._random.getrandbits(64):016x}-{(await self._board()).position}"
+        skip = Skip(self._wall(), id, keys, await self._ends(layout, topics), _reason(reason))
         return await self._outcome(skip, await self._write([skip]))
 
     async def set(

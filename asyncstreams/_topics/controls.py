@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import TypeVar
 
-from asyncstreams._broker.protocol import Broker, Incoming, Outgoing, Partition, TopicSpec
+from asyncstreams._broker.protocol import Broker, Incoming, Outgoing, OutOfRange, Partition, TopicSpec
 from asyncstreams._formats import Unreadable, controls, names
 from asyncstreams._formats.controls import Answer, Place, Record, RetryNow, Skip
 from asyncstreams._topics.internal import COMPACTED
@@ -45,7 +45,9 @@ class Board:
         record = controls.decode(found.value)
         if key != controls.key_of(record):
             raise Unreadable("The control has the wrong key, so nothing could lift it.")
-        if not isinstance(record, RetryNow):
+        if isinstance(record, Answer):
+            self.records.setdefault(key, record)
+        elif not isinstance(record, RetryNow):
             self.records[key] = record
         return record
 
@@ -70,10 +72,15 @@ class ControlsTopic:
             pass
         return board
 
-    async def read(self, board: Board, end: int | None) -> AsyncGenerator[list[tuple[bytes, Record | None]], None]:
-        """Brings the board up to `end`, or keeps it current for ever. Yields the changes of each fetch."""
+    async def read(self, board: Board, end: int | None, *, gapless: bool = False) -> AsyncGenerator[list[tuple[bytes, Record | None]], None]:
+        """Brings the board up to `end`, or keeps it current for ever. Yields the changes of each fetch.
+
+        A reader that fell behind compaction may have missed a tombstone. If `gapless`, that raises `OutOfRange`.
+        """
         async with aclosing(self._broker.read(self._partition, board.position, end)) as batches:
             async for fetched in batches:
+                if gapless and fetched.position - board.position != len(fetched.records):
+                    raise OutOfRange(f"{self.name} was compacted beyond offset {board.position}.")
                 changes = []
                 for found in fetched.records:
                     try:

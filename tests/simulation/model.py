@@ -51,7 +51,7 @@ class Turn:
 class Serial:
     """Runs `items` through `steps`. Items that are `beside` the stream go only to the steps that join them."""
 
-    def __init__(self, steps, items, beside=()):
+    def __init__(self, steps, items, beside=(), skipped=()):
         self.outputs = defaultdict(list)
         self.undone = defaultdict(list)  # What records that failed would have written.
         self.calls = defaultdict(list)
@@ -59,12 +59,12 @@ class Serial:
         self._steps = steps
         for item in items:
             self._pass_time(item.key, item.stamp)
-            self._run(item, item.partition[0] in beside)
+            self._run(item, item.partition[0] in beside, item.id in skipped)
         for key in list(self.states):
             self._pass_time(key, DUSK)
 
-    def _run(self, record, beside):
-        turn, items = Turn(record.key, dict(self.states[record.key])), [record]
+    def _run(self, record, beside, skipped):
+        turn, items = Turn(record.key, dict(self.states[record.key]), failed=skipped), [record]
         for step in self._steps:
             if beside:
                 step.meet(turn, record)

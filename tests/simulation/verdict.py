@@ -39,8 +39,10 @@ _decode = msgspec.json.Decoder(Event).decode
 
 def judge(world):
     scenario, items, topic = world.scenario, _sources(world), SOURCE
+    world.operator.check()
+    skipped = {id for _, id in world.operator.skipped}
     for steps in scenario.stages:
-        serial = Serial(steps, items, [scenario.beside.name] if scenario.beside else [])
+        serial = Serial(steps, items, [scenario.beside.name] if scenario.beside else [], skipped)
         stage = StageVerdict(world, steps, serial, topic)
         stage.check_calls()
         stage.check_parts()
@@ -240,6 +242,7 @@ def check_at_rest(processes):
             "pinned state": capacity.buffer.used.state,
             "slots": capacity.runners.scheduler.running + capacity.runners.scheduler.lent,
             "lanes": sum(len(task.lanes.tails) for task in tasks),
+            "controls": len(process.worker.controls.board.records),
             "holds": sum(len(task.holds) for task in tasks),
             "checkpoints": sum(len(task.checkpoints.by_key) for task in tasks if task.checkpoints),
         }

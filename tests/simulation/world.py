@@ -21,6 +21,7 @@ from asyncstreams._state import timer_index
 from asyncstreams._task import long_waits, restore, transactional, unparking
 from asyncstreams._testing.virtual_time import START, VirtualClock
 from tests.simulation import verdict
+from tests.simulation.controls import Operator
 from tests.simulation.ledger import Ledger
 from tests.simulation.machine import Machine
 from tests.simulation.model import DUSK, Event
@@ -88,6 +89,7 @@ class World:
         self.ledger = Ledger(self.cluster, loop.time)
         self.stormy, self.closing = True, False
         self.watch = Watch(self)
+        self.operator = Operator(self, seed)
         self.events = []
         self.counts = Counter()
         self.buffered = [0]
@@ -135,10 +137,11 @@ class World:
     async def run(self):
         self.loop.set_exception_handler(self._on_loop_error)
         self._create_sources()
-        feeding = asyncio.create_task(self._feed())
+        feeding = asyncio.gather(self._feed(), self.operator.work())
         machines = [asyncio.create_task(machine.run()) for machine in self._machines]
         try:
             await self._until_drained(feeding)
+            feeding.result()
             verdict.check_at_rest(self.processes())
             verdict.check_standbys(self)
             self.final_states = await verdict.read_states(self)

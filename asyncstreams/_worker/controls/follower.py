@@ -109,7 +109,7 @@ class ControlsFollower:
                 continue
 
     async def _follow(self, chores: Background) -> None:
-        async with aclosing(self.topic.read(self.board, None)) as batches:
+        async with aclosing(self.topic.read(self.board, None, gapless=True)) as batches:
             async for changes in batches:
                 if changes:
                     self._enforce()
