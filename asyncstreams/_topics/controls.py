@@ -72,7 +72,9 @@ class ControlsTopic:
             pass
         return board
 
-    async def read(self, board: Board, end: int | None, *, gapless: bool = False) -> AsyncGenerator[list[tuple[bytes, Record | None]], None]:
+    async def read(
+        self, board: Board, end: int | None, *, gapless: bool = False
+    ) -> AsyncGenerator[list[tuple[bytes, Record | None]], None]:
         """Brings the board up to `end`, or keeps it current for ever. Yields the changes of each fetch.
 
         A reader that fell behind compaction may have missed a tombstone. If `gapless`, that raises `OutOfRange`.

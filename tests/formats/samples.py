@@ -9,7 +9,18 @@ import msgspec
 
 from asyncstreams import DeadLetter, Record
 from asyncstreams._core.inputs import Copy
-from asyncstreams._formats import checkpoints, letters, manifest, membership, names, progress, reports, rows, stamps
+from asyncstreams._formats import (
+    checkpoints,
+    controls,
+    letters,
+    manifest,
+    membership,
+    names,
+    progress,
+    reports,
+    rows,
+    stamps,
+)
 from asyncstreams._formats.attempts import Attempts, Waiting
 from asyncstreams._formats.progress import Progress, Spill
 
@@ -72,6 +83,18 @@ WAITING = Waiting(
 OFFER = membership.Subscription(
     1, "exactly_once 0a1b2c3d", NOON, [[["a", "b"]], [["c"]]], [("a", 0)], 7, "http://w1:8080"
 )
+CONTROLS = {
+    "pause of a key": controls.Pause(NOON, controls.Selector("key", keys=(b"42", b"\0\0\0*")), "ticket é"),
+    "pause of a tenant": controls.Pause(NOON, controls.Selector("tenant", "acme")),
+    "pause of the app": controls.Pause(NOON, controls.Selector("app")),
+    "override of a concurrency": controls.Override(NOON, "score", concurrency=8),
+    "override of a rate": controls.Override(NOON, "score", rate=controls.Rate(100.0, 1.0, "app"), reason="quota"),
+    "override of a timeout": controls.Override(NOON, "score", timeout=0.5),
+    "retry": controls.RetryNow(NOON, controls.Selector("step", "score")),
+    "skip": controls.Skip(NOON, "00ff-3", (b"alice",), {"orders": [0, 43]}, "bad address"),
+    "answer with a record": controls.Answer(NOON, "00ff-3", "0a1b-4", controls.Place("orders", 1, 42, NOON)),
+    "answer with none": controls.Answer(NOON, "00ff-3", "2c3d-4", none_in=(("orders", 1),)),
+}
 
 SAMPLES = {
     "progress with nothing unfinished": Sample(Progress(3_000_000_000), write_progress, read_progress),
@@ -139,6 +162,7 @@ SAMPLES = {
         reports.encode,
         reports.decode,
     ),
+    **{name: Sample(record, controls.encode, controls.decode) for name, record in CONTROLS.items()},
     "offer": Sample(OFFER, membership.encode, membership.decode_subscription),
     "terms": Sample(
         membership.Assignment(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
@@ -179,6 +203,8 @@ def derived_names():
         "replayed": names.replayed("shop"),
         "manifest": names.manifest("shop"),
         "progress": names.progress("shop"),
+        "controls": names.controls("shop"),
+        "keys of controls": [shown(controls.key_of(record)) for record in CONTROLS.values()],
         "reports": names.reports("shop"),
         "transactional id": names.transactional_id("shop", "orders", 3),
         "transactional id of a replay": names.replay_transactional_id("shop"),

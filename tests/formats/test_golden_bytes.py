@@ -56,6 +56,7 @@ def test_keys_are_placed_as_java_places_them():
         ("watermark", b"\1", b"\2"),
         ("dead letter", b'letter", "1"', b'letter", "2"'),
         ("manifest", b'"version":1', b'"version":2'),
+        ("skip", b'"version":1', b'"version":2'),
     ],
 )
 def test_a_newer_version_is_refused_by_name(name, old, new):

@@ -223,6 +223,7 @@ def all_in_place(processes, workers):
         and not (process.worker.context.shutdown.begun.is_set() or process.dead)
         and not (process.broker._link.frozen or process.broker._link.silent)
         and not _is_moving(process)
+        and not process.worker.controls.board.records
         and not any(job.dropped for job in process.worker.capacity.runners.calling())
         and all(
             lifecycle.task and not (lifecycle.task.timers and lifecycle.task.timers.firing)
@@ -242,7 +243,6 @@ def check_at_rest(processes):
             "pinned state": capacity.buffer.used.state,
             "slots": capacity.runners.scheduler.running + capacity.runners.scheduler.lent,
             "lanes": sum(len(task.lanes.tails) for task in tasks),
-            "controls": len(process.worker.controls.board.records),
             "holds": sum(len(task.holds) for task in tasks),
             "checkpoints": sum(len(task.checkpoints.by_key) for task in tasks if task.checkpoints),
         }
