@@ -3,13 +3,16 @@
 import asyncio
 import os
 import random
+import time
 
 from asyncstreams import Topology
 
 
 async def call(value: tuple[str, float]) -> tuple[str, float]:
+    """Returns the tenant and the record's latency in milliseconds."""
     await asyncio.sleep(random.uniform(0.05, 0.15))
-    return value
+    tenant, sent_at = value
+    return tenant, 1000 * (time.time() - sent_at)
 
 
 topology = Topology(os.environ["BENCH_GROUP"], concurrency=200)

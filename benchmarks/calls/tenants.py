@@ -2,7 +2,7 @@
 
 - quiet-tenant: the worker can make 2,000 calls a second. The quiet tenant sends 50 records a second, first alone and
   then while another sends 5,000, so that the buffer fills and most of the flood is parked. A record's latency runs
-  from its sending until the broker has its output.
+  from its sending until its call returns. The wait for the next commit is left out, since it would hide any delay.
 """
 
 import json
@@ -31,13 +31,13 @@ def quiet_tenant(rig: Rig) -> Figures:
     sender.send("quiet", flooded, flood=FLOOD_FACTOR)
     worker.sample()
     cpu = worker.cpu[-1][1] - cpu_before
-    rig.idle(1)
+    rig.idle(3)
     latencies: dict[str, list[float]] = {"warm-up": [], "alone": [], "quiet": [], "flood": []}
     for message in rig.outputs():
-        tenant, sent_at = json.loads(message.value())
-        latencies[tenant].append(message.timestamp()[1] - 1000 * sent_at)
+        tenant, latency = json.loads(message.value())
+        latencies[tenant].append(latency)
     if len(latencies["quiet"]) < flooded * QUIET_RATE:
-        raise Failure("had not finished the quiet tenant's records a second after the last")
+        raise Failure("had not finished the quiet tenant's records three seconds after the last")
     p99_alone, p99 = (quantiles(latencies[tenant], n=100)[-1] for tenant in ("alone", "quiet"))
     return {
         "p99_ratio": p99 / p99_alone,
@@ -62,6 +62,7 @@ class _Sender:
             time.sleep(max(0, began + tick / QUIET_RATE - time.monotonic()))
             for name in ["flood"] * flood + [tenant]:
                 producer.produce(self._rig.source, f'["{name}", {time.time()}]', b"%d" % next(self._keys))
+            producer.poll(0)
             self.sent += flood + 1
         producer.flush()
 
