@@ -3,31 +3,44 @@
 The largest tenant gives way first, however many keys it has. It is then *overflowing*: its new records are parked as
 they arrive, before they make any call, until it has caught up. Otherwise each would fill the buffer again, overtake
 the parked ones, and perhaps make a call that parking would then repeat.
+
+To park half of a large buffer holds the event loop for long. So a tenant that crowds the buffer is taken to be
+overflowing when that is half full, and then it seldom fills at all.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from heapq import heapify, heappop, heappush
+from itertools import islice
 
 from asyncstreams._core.job import Job, Wait
+from asyncstreams._core.task import Task
 from asyncstreams._formats.rows import band_of
 from asyncstreams._task.lane_moves import LaneMoves, must_stay
 from asyncstreams._task.parked_queues import ParkedQueues
 
 _MOST_OVERFLOWING = 1000
 _FAR_FEWER = 8
+_LARGE = 16  # A tenant overflows only if it has one in so many of the records.
+_SAMPLE = 256
+_LEAST_SAMPLED = 4
 _IN_LINE = (Wait.SLOT, Wait.GATE, Wait.TENANT, Wait.BUCKET, Wait.ROOM)
 
 
 class FairParking:
-    def __init__(self, stored: ParkedQueues, moves: LaneMoves) -> None:
+    def __init__(self, task: Task, stored: ParkedQueues, moves: LaneMoves) -> None:
         self.overflowing: dict[int, None] = {}  # By band.
+        self._task = task
+        self._until_sample = 0  # In records.
         self._stored = stored
         self._moves = moves
 
     def turns_away(self, job: Job) -> bool:
         """Whether a new record goes straight to a queue."""
+        self._until_sample -= 1
+        if self._until_sample <= 0 and self._is_crowded():
+            self._find_large_tenants()
         if not self.overflowing or job.record is None or job.state is None or job.recalled is not None:
             return False
         if job.operator is self._stored.input_of(job).source:
@@ -36,12 +49,40 @@ class FairParking:
         return band_of(job.tenant_name) in self.overflowing and self._stored.fits(job)
 
     def caught_up(self, band: int) -> None:
-        self.overflowing.pop(band, None)
+        if not self._is_crowded():
+            self.overflowing.pop(band, None)
+
+    def all_caught_up(self) -> None:
+        if not self._is_crowded():
+            self.overflowing.clear()
 
     def make_room(self, is_enough: Callable[[], bool], is_some: Callable[[], bool]) -> None:
         """Records that would repeat a call are parked only if the others have freed next to nothing."""
         self._park(is_enough, repeat_calls=False)
         self._park(is_some, repeat_calls=True)
+
+    def _is_crowded(self) -> bool:
+        own = self._task.buffer.used
+        buffer = self._task.buffer.buffer
+        if 2 * own.records >= buffer.share.records and 2 * buffer.used.records >= buffer.limit.records:
+            return True
+        return 2 * own.size >= buffer.share.size and 2 * buffer.used.size >= buffer.limit.size
+
+    def _find_large_tenants(self) -> None:
+        """Only records that wait for their first call count. Those that are under way are no backlog."""
+        records = self._task.buffer.used.records
+        self._until_sample = records // _LARGE
+        stride = 1 + records // _SAMPLE
+        ledgers = (queue.tracker.unfinished.values() for queue in self._task.queues)
+        sample = [job for ledger in ledgers for job in islice(ledger, 0, None, stride)]
+        counts = Counter(job.tenant.name for job in sample if job.tenant is not None and job.is_untouched)
+        least = max(_LEAST_SAMPLED, len(sample) / _LARGE, max(counts.values(), default=0) / 2)
+        self._note_overflowing([name for name, count in counts.items() if count >= least])
+
+    def _note_overflowing(self, names: list[str]) -> None:
+        self.overflowing |= dict.fromkeys(map(band_of, names))
+        while len(self.overflowing) > _MOST_OVERFLOWING:
+            del self.overflowing[next(iter(self.overflowing))]
 
     def _park(self, is_enough: Callable[[], bool], *, repeat_calls: bool) -> None:
         if is_enough():
@@ -60,11 +101,7 @@ class FairParking:
             return len(lane) - first
 
         take_from_largest(lanes, park, is_enough)
-        for name, count in parked.items():
-            if name is not None and count >= total / 16:
-                self.overflowing[band_of(name)] = None
-        while len(self.overflowing) > _MOST_OVERFLOWING:
-            del self.overflowing[next(iter(self.overflowing))]
+        self._note_overflowing([name for name, count in parked.items() if name is not None and count >= total / _LARGE])
 
 
 def tenant_of(lane: list[Job]) -> str | None:

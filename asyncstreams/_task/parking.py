@@ -43,7 +43,7 @@ class Parking:
         self.attempts = attempts = StoredAttempts(task.queues, calls, context.environment.wall)
         self.moves = moves = LaneMoves(capacity, task, stored, attempts)
         self.loaded = moves.loaded
-        self._fair = FairParking(stored, moves) if has_tenants else None
+        self._fair = FairParking(task, stored, moves) if has_tenants else None
         self.unparking = Unparking(context, capacity, task, state, stored, attempts, moves, self._start, self._fair)
         self._long_waits = LongWaits(capacity, task, calls, stored, attempts, moves, self.unparking)
         self._task = task

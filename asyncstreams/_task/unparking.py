@@ -152,7 +152,7 @@ class Unparking:
             if self._stored.count <= len(self._loaded):
                 self.soonest = None
                 if self._fair_parking is not None:
-                    self._fair_parking.overflowing.clear()
+                    self._fair_parking.all_caught_up()
             elif self.may_move:
                 async with self._loading:
                     pause = await self._load_due()

@@ -132,6 +132,9 @@ SAMPLES = {
     "parked queue of a source with supersede": Sample(
         rows.ParkedQueue(0, 2, 500, NOON, None, {"hooks": 1}), rows.pack_queue, rows.unpack_queue
     ),
+    "parked queue of a tenant": Sample(
+        rows.ParkedQueue(0, 2, 500, NOON, None, None, "acme"), rows.pack_queue, rows.unpack_queue
+    ),
     "progress with attempts": Sample(
         Progress(120, [(100, 102)], waiting={100: WAITING.without_messages()}), write_progress, read_progress
     ),
