@@ -1,8 +1,9 @@
-"""Verdicts and workers as lines of text, for `status` and `top`."""
+"""Verdicts, workers and controls as lines of text, for `status` and `top`."""
 
 from collections.abc import Sequence
 from textwrap import wrap
 
+from asyncstreams._api.control import Control
 from asyncstreams._observe.group import Member
 from asyncstreams._observe.status import Verdict
 from asyncstreams._observe.text import columns, printable
@@ -25,6 +26,15 @@ def member_lines(members: Sequence[Member], width: int) -> list[str]:
         if member is not members[0] and member.verdict.kind != "none":
             lines += [f"  {line}" for line in wrap(printable(member.verdict.summary), max(1, width - 2))]
     return lines
+
+
+def control_lines(controls: Sequence[Control]) -> list[str]:
+    lines = []
+    for control in controls:
+        lines.append(f"{control.summary} Reason: {control.reason}" if control.reason else control.summary)
+        if control.undo:
+            lines.append(f"  {control.undo}")
+    return ["CONTROLS IN FORCE", *lines, ""] if lines else []
 
 
 def _row(member: Member) -> list[str]:

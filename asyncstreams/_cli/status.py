@@ -8,23 +8,26 @@ from typing import Any
 import anyio
 import msgspec
 
+from asyncstreams._api.control import Control
 from asyncstreams._broker.kafka import KafkaBroker
-from asyncstreams._broker.protocol import Broker, Partition
+from asyncstreams._broker.protocol import Broker, Partition, Refused
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
-from asyncstreams._cli.members import member_lines, verdict_lines
+from asyncstreams._cli.members import control_lines, member_lines, verdict_lines
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
 from asyncstreams._config.settings import Settings
 from asyncstreams._environment import wall
 from asyncstreams._formats import names
 from asyncstreams._observe import group
+from asyncstreams._observe.controls import in_force
 from asyncstreams._observe.group import Member
 from asyncstreams._observe.offsets import from_broker
 from asyncstreams._observe.roster import WHY_UNREPORTED, Roster
 from asyncstreams._observe.text import columns, counted, printable
 from asyncstreams._plan import Plan
 from asyncstreams._task.background import background
+from asyncstreams._topics.controls import ControlsTopic
 from asyncstreams._topics.layout import Layout
 
 _NUMBERS = ("committed", "end", "lag", "backlog", "parked")
@@ -57,6 +60,7 @@ async def _ask(plan: Plan, settings: Settings) -> tuple[dict[str, Any], list[Mem
         committed = settings.isolation_level == "read_committed"
         offsets = await from_broker(broker, layout.partitions(sorted(layout.feeds)), committed=committed)
         workers = await broker.group_members()
+        controls = await _controls(broker, plan, settings)
         topic = names.reports(settings.group)
         if topic in layout.counts:
             members, why = await _hear(broker, topic, layout.feeds, workers)
@@ -71,7 +75,17 @@ async def _ask(plan: Plan, settings: Settings) -> tuple[dict[str, Any], list[Mem
     ]
     totals = {name: sum(getattr(found, name) for found in offsets.values()) for name in ("backlog", "lag")}
     report = {"group": settings.group, "workers": workers, **totals, "partitions": partitions}
+    report["controls"] = msgspec.to_builtins(controls)
     return report | _members_as_json(members) | {"notice": group.unreported(members, workers, why)}, members
+
+
+async def _controls(broker: Broker, plan: Plan, settings: Settings) -> list[Control] | None:
+    """None if this user may not read them."""
+    topic = ControlsTopic(broker, settings.group, wall)
+    try:
+        return in_force(plan, await topic.load()) if await topic.exists() else []
+    except Refused:
+        return None
 
 
 async def _hear(broker: Broker, topic: str, inputs: Collection[str], size: int) -> tuple[list[Member], str]:
@@ -130,6 +144,10 @@ def _as_text(report: dict[str, Any], members: list[Member]) -> str:
     ]
     if members:
         lines += [*verdict_lines(group.verdict_of(members), _WIDTH), "", *member_lines(members, _WIDTH), ""]
+    if report["controls"] is None:
+        lines += ["Any controls are not shown, since this user may not read their topic.", ""]
+    else:
+        lines += control_lines(msgspec.convert(report["controls"], list[Control]))
     if report["notice"]:
         lines += [report["notice"], ""]
     lines += columns([["PARTITION", *map(str.upper, _NUMBERS), "WORKER" if owners else ""], *rows], "<>>>>><")

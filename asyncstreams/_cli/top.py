@@ -17,9 +17,9 @@ import msgspec
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._cli.exits import CLEAN
-from asyncstreams._cli.members import member_lines, verdict_lines
+from asyncstreams._cli.members import control_lines, member_lines, verdict_lines
 from asyncstreams._cli.parser import Commands
-from asyncstreams._observe.group import Group
+from asyncstreams._observe.group import Group, Member
 from asyncstreams._observe.status import PartitionStatus, Status, StepStatus, Unfinished
 from asyncstreams._observe.text import columns, counted, duration, printable
 
@@ -27,6 +27,7 @@ _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"  # The alternate
 _HOME, _CLEAR_LINE, _CLEAR_REST = "\x1b[H", "\x1b[K", "\x1b[J"
 _BARS = "▁▂▃▄▅▆▇█"
 _WINDOW = 16
+_MOST_TENANTS = 5
 
 
 def add_command(subparsers: Commands) -> None:
@@ -40,7 +41,7 @@ def top(args: argparse.Namespace) -> int:
     url = _server_url(args.url)
     group = _fetch(url)
     if args.once or not sys.stdout.isatty():
-        _write("\n".join(render(group, 120)) + "\n")
+        _write("\n".join(render(group.total, 120, group.members, group.notice)) + "\n")
         return CLEAN
     _write(_ENTER)
     try:
@@ -51,9 +52,8 @@ def top(args: argparse.Namespace) -> int:
     return CLEAN
 
 
-def render(group: Group, width: int) -> list[str]:
+def render(status: Status, width: int, members: Sequence[Member] = (), notice: str = "") -> list[str]:
     """Every line goes through `printable`, since the status comes from the network."""
-    status = group.total
     points = status.history[-max(1, width - 10) :]
     steps = [["STEP", "RATE/S", "RUNNING", "WAITING", "MEAN", "P99", "FAILED", "GIVEN UP"], *map(_step, status.steps)]
     worst_first = sorted(status.partitions, key=lambda each: -int((each.oldest.age if each.oldest else 0) // 5))
@@ -66,8 +66,10 @@ def render(group: Group, width: int) -> list[str]:
         "",
         *verdict_lines(status.verdict, width),
         "",
-        *([*member_lines(group.members, width), ""] if len(group.members) > 1 else []),
-        *([group.notice, ""] if group.notice else []),
+        *([*member_lines(members, width), ""] if len(members) > 1 else []),
+        *([notice, ""] if notice else []),
+        *control_lines(status.controls),
+        *_tenant_lines(status),
         f"rate     {_spark([point[1] for point in points])}",
         f"backlog  {_spark([point[2] for point in points])}",
         "",
@@ -126,7 +128,7 @@ def _watch(url: str, group: Group) -> None:
     notice: list[str] = []
     while True:
         width, height = shutil.get_terminal_size()
-        lines = (notice + render(group, width - 1))[:height]
+        lines = (notice + render(group.total, width - 1, group.members, group.notice))[:height]
         _write(_HOME + "\n".join(line[: width - 1] + _CLEAR_LINE for line in lines) + _CLEAR_REST)
         time.sleep(1)
         try:
@@ -143,6 +145,14 @@ def _write(text: str) -> None:
 def _spark(values: Sequence[float]) -> str:
     most = max(values, default=0) or 1
     return "".join(_BARS[max(0, round(value / most * (len(_BARS) - 1)))] for value in values)
+
+
+def _tenant_lines(status: Status) -> list[str]:
+    rows = [
+        [each.name, f"{each.running:,}", f"{each.waiting:,}", f"paused by {each.paused_by}" if each.paused_by else ""]
+        for each in status.tenants[:_MOST_TENANTS]
+    ]
+    return [*columns([["TENANT", "RUNNING", "WAITING", ""], *rows], "<>><"), ""] if rows else []
 
 
 def _step(step: StepStatus) -> list[str]:

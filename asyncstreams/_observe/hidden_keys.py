@@ -13,10 +13,12 @@ import anyio
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Broker, Partition
 from asyncstreams._core.job import Job
-from asyncstreams._observe.status import Status, Unfinished
+from asyncstreams._observe.commands import key_flag
+from asyncstreams._observe.status import Status, Unfinished, Verdict
 from asyncstreams._observe.text import key_text
 
 _MARK = re.compile(r"<key at ([\w.-]+)\[(\d{1,9})\]@(\d{1,18})>")
+_FLAG = re.compile(r"--key '(<key [^>]*>)'")
 _WORTH_A_LOOK = 5  # The age of a record. A younger one will have finished before anyone reads its key.
 _MOST_LOOKUPS = 20
 _MOST_KEPT = 1000
@@ -55,8 +57,7 @@ class KeyFinder:
             replace(each, oldest=each.oldest and self._record(each.oldest), stuck=tuple(map(self._record, each.stuck)))
             for each in status.partitions
         )
-        verdict = replace(status.verdict, summary=self._text(status.verdict.summary))
-        return replace(status, verdict=verdict, partitions=partitions)
+        return replace(status, verdict=self._verdict(status.verdict), partitions=partitions)
 
     async def _read(self, mark: str, partition: Partition, offset: int) -> None:
         key = None
@@ -65,6 +66,18 @@ class KeyFinder:
                 async for fetched in fetches:
                     key = next((record.key for record in fetched.records), key)
         self._keys[mark] = key
+
+    def _verdict(self, verdict: Verdict) -> Verdict:
+        """The commands go if one of them lacks its key, since it would act on a key that nobody has."""
+        summary = self._text(verdict.summary)
+        if any(self._keys.get(mark) is None for each in verdict.commands for mark in _FLAG.findall(each)):
+            remedy = verdict.remedy.partition(verdict.commands[0])[0].rpartition(" To ")[0]
+            return replace(verdict, summary=summary, remedy=remedy, commands=())
+        commands = tuple(map(self._with_flags, verdict.commands))
+        return replace(verdict, summary=summary, remedy=self._with_flags(verdict.remedy), commands=commands)
+
+    def _with_flags(self, text: str) -> str:
+        return _FLAG.sub(lambda found: key_flag([self._keys.get(found[1]) or b""]), text)
 
     def _record(self, record: Unfinished) -> Unfinished:
         return replace(record, key=record.key and self._text(record.key))

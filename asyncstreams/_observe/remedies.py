@@ -8,8 +8,8 @@ from asyncstreams._calls.call import Call
 from asyncstreams._core.job import Job
 from asyncstreams._formats.controls import Rate
 from asyncstreams._observe.commands import command, flag, key_flag, rate_text
+from asyncstreams._observe.hidden_keys import mark_of
 from asyncstreams._observe.status import Verdict
-from asyncstreams._observe.text import key_text
 from asyncstreams._observe.verdicts import Findings
 
 _LONGEST_KEY = 100  # The status shows no more of one.
@@ -62,6 +62,8 @@ def _actions(verdict: Verdict, found: Findings) -> list[Action]:
 
 
 def _for_a_tenant(found: Findings) -> list[Action]:
+    if found.snapshot.private:
+        return []
     held = (job.tenant_name for job, activity in found.snapshot.activities.items() if activity == "tenant_pause")
     names = [name for name, _ in Counter(held).most_common(1) if name is not None]
     return [Action("resume it", "resume", (flag("tenant", name),)) for name in names]
@@ -86,8 +88,10 @@ def _for_a_key(job: Job, found: Findings) -> list[Action]:
 
 def _key_flags(job: Job, found: Findings) -> tuple[str, ...]:
     """Nothing for a key that the status does not show in full."""
-    if job.key is None or len(job.key) > _LONGEST_KEY or found.snapshot.describe(job).key != key_text(job.key):
+    if job.key is None or len(job.key) > _LONGEST_KEY:
         return ()
+    if found.snapshot.private:
+        return (flag("key", mark_of(job) or ""),)
     return (key_flag([job.key]),)
 
 

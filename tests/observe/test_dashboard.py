@@ -57,7 +57,7 @@ async def test_it_draws_everything_keeps_keys_as_text_and_says_when_it_is_stale(
         return await asyncio.sleep(1e6 if value == 50 else 0.01, value)
 
     topology = Topology("shop", shutdown_timeout=0)
-    paid = topology.source("in", value=int).map(pay, retry=Retry(None))
+    paid = topology.source("in", value=int, tenant=lambda value: "<u>acme").map(pay, retry=Retry(None))
     paid.sink("out")
     paid.key_by(str, name="again", key=str, value=int).count(name="count")
     rig.cluster.create_topic("in", 1)
@@ -72,6 +72,14 @@ async def test_it_draws_everything_keeps_keys_as_text_and_says_when_it_is_stale(
     drawn = ["img", ".step", "#topology path", "polyline", "rect.running", "rect.waiting"]
     assert await tab.run(f"{drawn}.map((each) => document.querySelectorAll(each).length)") == [0, 7, 6, 3, 1, 1]
     assert await tab.run(FAULTS) == []
+
+    await launch.app.control.pause(reason="<i>upgrade</i>")
+    await tab.shows("#controls", "<i>upgrade</i>")
+    await tab.shows("#kind", "Paused")
+    assert await tab.text("#commands code") == launch.app.status().verdict.commands[0]
+    copy = "(button = document.querySelector('#commands button')).click(), button.innerText"
+    assert await tab.run(copy) == "Copied"
+    assert await tab.text("#tenants") == "<u>acme 1 1"
     assert not tab.console and not await tab.text("#stale")
 
     await launch.stop()

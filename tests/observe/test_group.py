@@ -3,13 +3,14 @@
 import asyncio
 import json
 import logging
+import shlex
 import zlib
 from unittest import mock
 
 import msgspec
 import pytest
 
-from asyncstreams import Retry, Topology
+from asyncstreams import Reject, Retry, Topology
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Partition, Refused
 from asyncstreams._cli import status as status_command
@@ -94,6 +95,9 @@ async def test_the_worst_worker_comes_first_and_no_user_data_is_written(fast_rig
     assert (found.total.backlog, found.total.backlog_known, len(found.total.partitions)) == (1, True, 3)
     assert SECRET_WORD in launches["c"].app.status().verdict.summary
 
+    assert found.total.verdict.commands == launches["c"].app.status().verdict.commands
+    assert f"skip --key {shlex.quote(SECRET_KEY)}" in found.total.verdict.remedy
+
     reports = await written(fast_rig, launches["a"])
     assert "stuck_key" in reports and "ConnectionError" in reports
     assert "card" not in reports and SECRET_WORD not in reports
@@ -103,6 +107,37 @@ async def test_the_worst_worker_comes_first_and_no_user_data_is_written(fast_rig
     assert report["members"][0]["partitions"] == [{"topic": "in", "partition": partition.number}]
     assert f"c: Key '{SECRET_KEY}' has been stuck" in text
     assert next(line for line in text.splitlines() if line.startswith(str(partition))).endswith("  c")
+
+
+async def test_a_key_that_cannot_be_read_stays_a_mark_and_gets_no_command(fast_rig):
+    launches = await start(fast_rig, "ab")
+    partition = key_of(launches["b"], fast_rig)
+    await until(lambda: launches["b"].app.status().buffered, pace=0.5)
+    await launches["a"].worker.context.broker.trim({partition: 1})
+    verdict = (await view(launches["a"], lambda found: found.total.verdict.kind == "stuck_key")).total.verdict
+    assert f"<key at {partition}@0>" in verdict.summary
+    assert not verdict.commands and verdict.remedy.endswith("so that the record is given up.")
+
+
+async def test_no_tenant_and_no_control_is_written_and_status_lists_the_controls(fast_rig):
+    async def refuse(value):
+        raise Reject(SECRET_WORD)
+
+    def tenants():
+        topology = Topology("shop", on_error="skip", failure_limit=2)
+        topology.source("in", value=int, tenant=lambda _: "acme").for_each(refuse)
+        return topology
+
+    (launch,) = (await start(fast_rig, "a", tenants)).values()
+    await launch.app.control.pause(key=SECRET_KEY, reason=SECRET_WORD)
+    await asyncio.sleep(2 * group.REPORT_EVERY)
+    fast_rig.send("in", keyed(10, keys=1))
+    await asyncio.sleep(2 * group.REPORT_EVERY)
+    assert "acme" in launch.app.status().verdict.commands[0]
+    reports = await written(fast_rig, launch)
+    assert '"kind":"paused"' in reports and '"kind":"paused_tenant"' in reports
+    assert not [word for word in ("acme", "card", SECRET_WORD) if word in reports]
+    assert f"Key '{SECRET_KEY}' is paused. Reason: {SECRET_WORD}" in (await status_of(fast_rig))[1]
 
 
 async def test_a_dead_worker_is_silent_then_missing_and_then_replaced(fast_rig):
