@@ -115,7 +115,9 @@ class Observer:
             tasks,
             snapshot,
             tenants=TenantSurvey(snapshot, capacity.runners.tenants),
-            pauses=Pauses(worker.controls.board.all(Pause), snapshot, self._context.environment.wall(), private=False),
+            pauses=Pauses(
+                worker.controls.board.all(Pause), snapshot, self._context.environment.wall(), private=private
+            ),
             calls=[call for program in worker.programs.values() for call in program.calls],
             set_rates=worker.controls.overrides.rates,
             steps=steps,
@@ -159,7 +161,7 @@ class Observer:
             tenants=found.tenants.listed(),
             active_tenants=len(found.tenants.records),
             paused_tenants=len(found.tenants.paused),
-            controls=tuple(in_force(worker.plan, worker.controls.board)),
+            controls=() if private else tuple(in_force(worker.plan, worker.controls.board)),
             history=tuple(self._history),
         )
         return status, now
