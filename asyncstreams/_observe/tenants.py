@@ -3,7 +3,6 @@
 from collections import Counter
 
 from asyncstreams._calls.tenants import Tenants
-from asyncstreams._observe.commands import command, flag
 from asyncstreams._observe.snapshot import JobSnapshot
 from asyncstreams._observe.status import Activity, TenantStatus, Verdict
 from asyncstreams._observe.text import counted, tenant_text
@@ -51,8 +50,7 @@ class TenantSurvey:
         summary += f"; {len(self.paused):,} tenants are paused in all." if len(self.paused) > 1 else "."
         if not all(stage.parks for stage in plan.stages if stage.has_tenants):
             summary += ' Without overflow="park", its records will fill the buffer and hold up other tenants.'
-        resume = command(plan, "resume", flag("tenant", name))
-        return Verdict("paused_tenant", summary, f"Fix the cause, and then run: {resume}", step.name, (resume,))
+        return Verdict("paused_tenant", summary, "Fix the cause, and then resume the tenant.", step.name)
 
     def limit_verdict(self) -> Verdict | None:
         for name, records in self._held["tenant_limit"].most_common(1):

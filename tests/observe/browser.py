@@ -88,6 +88,7 @@ async def chromium(folder):
                 tab = Tab(socket)
                 await tab.call("Runtime.enable")
                 await tab.call("Log.enable")
+                await tab.call("Page.bringToFront")  # Only a page with the focus may copy.
                 yield tab
     finally:
         process.terminate()

@@ -37,6 +37,7 @@ function keyText(key) {
 }
 
 const partitionName = ({ topic, partition }) => [topic, quiet(`[${partition}]`)];
+const byName = (a, b) => a.topic.localeCompare(b.topic) || a.partition - b.partition;
 const workerLink = ({ id, name }) => make("a", { href: `#${encodeURIComponent(id)}` }, name);
 const isCurrent = (member) => member.state === "working";
 const held = (member) => (member.state === "missing" ? [] : (member.status?.partitions ?? []));
@@ -78,7 +79,7 @@ function drawControls({ controls }) {
       "div",
       { class: "control" },
       make("b", {}, summary),
-      quiet(` Since ${duration(Math.max(1, Date.now() / 1000 - since))} ago${reason && `: ${reason}`}`),
+      quiet(` In force for ${duration(Math.max(1, Date.now() / 1000 - since))}${reason && `: ${reason}`}`),
       undo && command(undo),
     );
   fillCard("controls", ...controls.slice(0, MOST_ROWS).map(line), ...remainder(controls));
@@ -96,7 +97,8 @@ function drawTenants({ tenants = [], active_tenants: active, paused_tenants: pau
   const hasTenants = ({ status }) => status.active_tenants || status.paused_tenants;
   const unnamed = members.filter(isCurrent).filter((member) => !member.local && hasTenants(member)).length;
   const remark = `The tenants of ${counted(unnamed, "other worker")} are not listed. A worker names them only on its own page.`;
-  fill(byId("tenant-count"), listed([`${whole(active)} with records in hand`, paused && `${whole(paused)} paused`]));
+  const counts = listed([`${whole(active)} with records in hand`, paused && `${whole(paused)} paused`]);
+  fill(byId("tenant-count"), members.length === 1 && counts); // A sum would count a tenant once for each worker.
   fillCard("tenants", ...table(columns, tenants), unnamed && make("p", { class: "quiet" }, remark));
 }
 
@@ -126,7 +128,7 @@ function drawPartitions(members, showOwners) {
   const rows = members.flatMap((member) => held(member).map((each) => ({ ...each, member })));
   const trouble = (row) => (row.member.state === "silent" ? 2 : Math.sign(row.stuck.length));
   const byLag = (a, b) => (rows.length > MOST_ROWS ? b.lag - a.lag : 0);
-  rows.sort((a, b) => trouble(b) - trouble(a) || byLag(a, b) || a.topic.localeCompare(b.topic) || a.partition - b.partition);
+  rows.sort((a, b) => trouble(b) - trouble(a) || byLag(a, b) || byName(a, b));
   const figure = (row, name) => whole(isCurrent(row.member) ? row[name] : null);
   const parked = (count) => count && make("div", { class: "quiet" }, `${whole(count)} parked`);
   const absent = ({ state }) => (state === "silent" ? make("span", { class: "error" }, "its worker is silent") : quiet("unknown"));
@@ -143,7 +145,7 @@ function drawPartitions(members, showOwners) {
 
 function drawStandbys(members, showOwners) {
   const rows = members.filter(isCurrent).flatMap((member) => member.status.standbys.map((each) => ({ ...each, member })));
-  rows.sort((a, b) => a.caught_up - b.caught_up);
+  rows.sort((a, b) => a.caught_up - b.caught_up || byName(a, b));
   const state = (row) => listed([row.caught_up ? "Caught up" : "Catching up", row.incoming && "then it moves here"], ", ");
   const columns = [
     ["Partition", "name", partitionName],
