@@ -106,12 +106,11 @@ class Controls:
         The result says which record that is, unless no worker has come to it within five seconds.
         """
         if key is None:
-            raise UsageError("A skip needs a key. Records with a null key hold up no others of their key.")
+            raise UsageError("A skip needs a key. To end a call whose record has none, set a timeout for its step.")
         layout = await self._layout()
-        topics = layout.inputs
-        if selectors.one_of({"topic": topic}):
-            selectors.check(layout, Selector("topic", str(topic)))
-            topics = [str(topic)]
+        chosen = selectors.one_of({"topic": topic})
+        has_letters = self._settings.dead_letter is not None
+        topics = selectors.skippable_topics(layout, chosen[1] if chosen else None, has_dead_letters=has_letters)
         keys = await selectors.key_forms(layout, key, topics)
         id = f"{self._random.getrandbits(64):016x}-{(await self._board()).position}"
         skip = Skip(self._wall(), id, keys, await self._ends(layout, topics), _reason(reason))

@@ -59,6 +59,22 @@ def check(layout: Layout, selector: Selector) -> None:
         raise UsageError("The topology has no tenants. Give a source or a key_by tenant=, or select by key.")
 
 
+def skippable_topics(layout: Layout, topic: str | None, *, has_dead_letters: bool) -> list[str]:
+    """A change on its way from one table to another may wait as a dead letter, but must not be lost."""
+    nodes = [node for stage in layout.plan.stages for node in stage.nodes]
+    keyed = {child.topic for node in nodes if node.kind == "key_by" for child in node.children}
+    changes = {each for stage in layout.plan.stages for each in stage.feeds if each not in keyed}
+    topics = [each for each in layout.inputs if has_dead_letters or each not in changes]
+    if topic is None:
+        return topics
+    check(layout, Selector("topic", topic))
+    if topic not in topics:
+        raise UsageError(
+            f"{topic} carries a table's changes, and a table would stay wrong without one. Set dead_letter."
+        )
+    return [topic]
+
+
 def tunable_step(layout: Layout, name: str) -> Node:
     nodes = {node.name: node for stage in layout.plan.stages for node in stage.nodes if node.function}
     _require(name, nodes, "step with options", "steps that have them")

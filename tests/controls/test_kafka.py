@@ -5,8 +5,9 @@ import json
 import time
 
 import pytest
+from confluent_kafka import admin as confluent
 
-from asyncstreams import Retry, Topology
+from asyncstreams import BrokerError, Retry, Topology
 from asyncstreams._formats import names
 from tests.support.checkers import Call, History
 from tests.support.controls import NoCallUnderPause, Paused
@@ -82,6 +83,41 @@ async def test_the_command_steers_two_workers(kafka, unique, outsider, shell, tm
         assert "The steps: " in (await control("pause --step other")).message
     assert shell("reset app:topology --yes").status == 0
     assert names.controls(unique) not in outsider.topics()
+
+
+@pytest.mark.slow
+async def test_an_app_without_the_acls_runs_without_controls(own_kafka, unique, tmp_path, caplog):
+    cluster = own_kafka(start=False)
+    cluster.settings = {
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "allow.everyone.if.no.acl.found": "true",
+    }
+    await asyncio.to_thread(cluster.start)
+    admin = confluent.AdminClient({"bootstrap.servers": cluster.brokers, "log_level": 0})
+    await asyncio.wrap_future(admin.create_topics([confluent.NewTopic("in", 1)])["in"])
+
+    async def restrict(group, operation, permission, user):
+        place = (confluent.ResourceType.TOPIC, names.controls(group), confluent.ResourcePatternType.LITERAL)
+        rule = confluent.AclBinding(
+            *place, user, "*", confluent.AclOperation[operation], confluent.AclPermissionType[permission]
+        )
+        await asyncio.wrap_future(admin.create_acls([rule])[rule])
+
+    await restrict("hidden", "ALL", "ALLOW", "User:other")
+    await restrict("unread", "ALL", "ALLOW", "User:*")
+    await restrict("unread", "READ", "DENY", "User:*")
+    for group in ("hidden", "unread"):
+        caplog.clear()
+        topology = Topology(group, brokers=cluster.brokers, state_dir=tmp_path)
+        topology.source("in", value=int).for_each((seen := []).append)
+        async with topology.running() as app:
+            await app.send("in", 1, key="k")
+            await until(lambda seen=seen: seen and "runs without controls" in caplog.text)
+            if group == "hidden":
+                with pytest.raises(BrokerError, match="an ACL is missing"):
+                    await app.control.pause()
+        assert [record.message for record in caplog.records if names.controls(group) in record.message][1:] == []
+        assert caplog.text.count("runs without controls") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,8 @@
 """`skip`."""
 
-import math
-
 import pytest
 
-from asyncstreams import Breaker, RecordError, Retry, Store, Topology
+from asyncstreams import Breaker, RecordError, Retry, Store, Topology, UsageError
 from asyncstreams.testing import Harness
 from tests.flow.rig import Spy, dead, one_step, outputs, send_all
 
@@ -119,7 +117,7 @@ async def test_a_skipped_record_can_be_replayed_and_skipped_again():
 @pytest.mark.parametrize(("where", "taken"), [({}, 2), ({"topic": "a"}, 1)])
 async def test_a_key_that_is_in_two_topics_loses_one_record(where, taken):
     topology = Topology("app", dead_letter="dead")
-    topology.source("a", "b", value=int).map(Spy(seconds=math.pi * FOR_EVER)).sink("out")
+    topology.source("a", "b", value=int).map(Spy(seconds=FOR_EVER)).sink("out")
     async with Harness(topology) as harness:
         await harness.send("b", 2, key="k")
         await harness.advance(1)
@@ -135,3 +133,27 @@ async def test_skips_do_not_count_towards_the_failure_limit():
         for key in "01":
             await harness.control.skip(key=key)
         assert dead(harness) == [0, 1]
+
+
+async def test_a_change_between_two_tables_is_not_lost_to_a_skip():
+    topology = Topology("app")
+    cities = topology.table("people", value=str).group_by(str.lower, name="by-city", key=str)
+    sizes = cities.count(name="sizes")
+    async with Harness(topology) as harness:
+        await harness.control.pause(key="rome")
+        await harness.send("people", "Rome", key="ann")
+        assert await harness.control.skip(key="rome") is None
+        with pytest.raises(UsageError, match="would stay wrong"):
+            await harness.control.skip(key="rome", topic="app.by-city.repartition")
+        await harness.control.resume(key="rome")
+        assert await harness.get(sizes, "rome") == 1
+
+
+async def test_a_skip_reaches_a_record_behind_a_key_by():
+    topology = Topology("app")
+    rekeyed = topology.source("in", value=int).key_by(lambda n: n % 2, key=int, name="parity")
+    rekeyed.map(Spy(seconds=lambda value: FOR_EVER * (value == 1))).sink("out")
+    async with Harness(topology) as harness:
+        await send_all(harness, [1, 3])
+        assert (await harness.control.skip(key=1)).topic == "app.parity.repartition"
+        assert outputs(harness) == [3]

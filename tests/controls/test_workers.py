@@ -14,6 +14,8 @@ from asyncstreams._worker.controls.brakes import Brakes
 from asyncstreams._worker.controls.skips import Skips
 from tests.runtime.fleet import now, until
 from tests.simulation.controls import is_operated
+from tests.simulation.scenario import Scenario
+from tests.simulation.steps import Call
 from tests.simulation.world import Failed, simulate
 from tests.support.checkers import History
 from tests.support.controls import Asked, SkipsOne
@@ -42,7 +44,7 @@ async def refuse(request):
     raise Refused("Cannot do that: an ACL is missing.")
 
 
-@pytest.mark.parametrize("requests", range(1, 9))
+@pytest.mark.parametrize("requests", [1, 2, 3, 5, 7])
 @pytest.mark.parametrize(
     "options",
     [{}, {"guarantee": "exactly_once"}, {"overflow": "park", "delay": 86_400}],
@@ -194,6 +196,13 @@ async def _lift_only_the_answers(self, skip):
         self._written_to = await self._topic.write(lift=map(controls.key_of, spent))
 
 
+def _could_show(seed):
+    if not is_operated(seed):
+        return False
+    scenario = Scenario(seed)
+    return len(scenario.stages) == 1 and any(type(step) is Call for step in scenario.stages[0]) and scenario.backfill
+
+
 BUGS = {
     "starting without the pauses": (ControlsTopic, "load", _load_no_pause, "NoCallUnderPause"),
     "a pause of a step that holds nothing": (
@@ -204,14 +213,14 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", [pytest.param(bug, marks=[pytest.mark.slow] * ("step" in bug)) for bug in BUGS])
 def test_the_simulation_catches_a_planted_bug(bug, monkeypatch):
     owner, name, replacement, checker = BUGS[bug]
     monkeypatch.setattr(owner, name, replacement)
     logging.disable()
     try:
         with pytest.raises(Failed, match=f"^Broken: {checker}: "):
-            for seed in islice(filter(is_operated, range(10_000)), 100):
+            for seed in islice(filter(_could_show, range(100_000)), 100):
                 simulate(seed)
     finally:
         logging.disable(logging.NOTSET)

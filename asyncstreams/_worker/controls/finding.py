@@ -45,7 +45,7 @@ def may_hide(unfinished: list[Found], place: Place) -> bool:
 async def unfinished_records(driver: TaskDriver, keys: Collection[bytes], parked: int) -> list[Found]:
     """All that are in memory and the first `parked` of each key's queue, oldest first, as they are on return."""
     while not driver.task.closed:
-        queues = {key: await _first_parked(driver, key, parked) for key in keys}
+        queues = {key: await _first_parked(driver, key, keys, parked) for key in keys}
         if all(_pages_of(driver, key, parked) == page for key, (page, _) in queues.items()):
             jobs = [job for job in driver.jobs() if job.key in keys]
             jobs.sort(key=lambda job: (job.waits_for is Wait.LANE, not job.buffered, job.since))
@@ -68,12 +68,15 @@ def _pages_of(driver: TaskDriver, key: bytes, most: int) -> tuple[range, bool] |
     return range(queue.head, min(queue.tail, queue.head + most)), queue.head + most < queue.tail
 
 
-async def _first_parked(driver: TaskDriver, key: bytes, most: int) -> tuple[tuple[range, bool], list[Found]]:
-    while (pages := _pages_of(driver, key, most)) is None and driver.state:
-        await driver.state.load([key])
+async def _first_parked(
+    driver: TaskDriver, key: bytes, keys: Collection[bytes], most: int
+) -> tuple[tuple[range, bool], list[Found]]:
+    """Loads all the `keys` together, so that one does not evict another. A closed task's file is closed too."""
+    while (pages := _pages_of(driver, key, most)) is None and driver.state and not driver.task.closed:
+        await driver.state.load([key, *keys])
     page, has_more = pages or (range(0), False)
     found = []
-    if page and driver.parking:
+    if page and driver.parking and not driver.task.closed:
         for at, row in zip(page, (await driver.parking.stored.read({key: page}))[key], strict=True):
             if row is not None:
                 parked = rows.unpack_parked(row[0])
