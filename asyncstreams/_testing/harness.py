@@ -36,6 +36,7 @@ from asyncstreams._topology import Topology
 K = TypeVar("K", default=str)
 V = TypeVar("V", default=Any)
 _ANY: Any = Any
+_LONGEST_END = 86_400  # Seconds that `end` waits for records.
 
 
 class Harness:
@@ -68,7 +69,7 @@ class Harness:
                 raise UsageError(f"{faked!r} is not one of the topology's resources.")
         self._cluster = MemoryCluster()
         self._stack = ExitStack()
-        self._entered = self._open = self._failed = False
+        self._entered = self._open = self._failed = self._ended = False
         self._paused = 0.0
 
     async def __aenter__(self) -> Self:
@@ -131,6 +132,8 @@ class Harness:
     ) -> None:
         """Appends a record to a source, and runs until idle. Bytes are sent as they are, whatever the type."""
         self._require(self._open)
+        if self._ended:
+            raise UsageError("Event time has run out, so the record would be late. Call end() after the last send.")
         key_codec, value_codec = await self._codecs(topic)
         raw_key, raw_value = await _encode(key_codec, key), await _encode(value_codec, value)
         count = self._cluster.topics()[topic]
@@ -157,6 +160,17 @@ class Harness:
             finally:
                 self._environment.pace = 0
         await self._settle()
+
+    async def end(self) -> None:
+        """Ends the input. The clock advances until every record has finished, and then event time runs out.
+
+        So every window closes, every event-time timer fires, and whatever has a `ttl` expires.
+        """
+        self._require(self._open)
+        await self._finish_records()
+        self._ended = True
+        self._launch.worker.run_out_of_time()
+        await self._finish_records()
 
     async def restart(self, *, crash: bool = False) -> None:
         """Starts a new worker. Running calls are cancelled, and a crash also loses all that was not committed."""
@@ -297,6 +311,24 @@ class Harness:
         await self._rest()
         while self._launch.worker.hurry():
             await self._rest()
+
+    async def _finish_records(self) -> None:
+        """The steps double, so the clock passes at most twice the time that the records need."""
+        await self._settle()
+        waited = 0.0
+        while unfinished := self._unfinished():
+            if waited >= _LONGEST_END or self._clock is None:
+                raise UsageError(
+                    f"The input cannot end, since {unfinished} of its records or timers have not finished. "
+                    f"{self.status().verdict.summary} If they need more than a day, call advance() first."
+                )
+            step = min(max(waited, 0.01), _LONGEST_END - waited)
+            await self.advance(step)
+            waited += step
+
+    def _unfinished(self) -> int:
+        tasks = self._launch.worker.membership.tasks()
+        return sum(len(task.jobs()) + task.parked + sum(len(queue.inbox) for queue in task.queues) for task in tasks)
 
     async def _quiet(self) -> None:
         """On the real clock: waits until every record that was sent has finished, or a pause leaves nothing to do."""

@@ -1,4 +1,4 @@
-"""Runs a range of seeds, or replays one."""
+"""Runs a range of seeds, or replays one. Each seed gives a topology of streams, and one of tables."""
 
 import argparse
 import asyncio
@@ -10,9 +10,9 @@ from collections import Counter
 from contextlib import suppress
 
 from asyncstreams._testing.virtual_time import START
-from tests.simulation.scenario import Scenario
+from tests.simulation.oracle import TableWorld
 from tests.simulation.service import PROCESS
-from tests.simulation.world import Failed, simulate
+from tests.simulation.world import Failed, World, simulate
 
 
 def _with_time_and_process(record):
@@ -22,25 +22,26 @@ def _with_time_and_process(record):
     return True
 
 
-def replay(seed, requests):
+def replay(seed, kind, requests):
     level = logging.DEBUG if requests else logging.INFO
     logging.basicConfig(level=level, format="%(when)9.4f %(who)-5s %(message)s", stream=sys.stdout)
     logging.root.handlers[0].addFilter(_with_time_and_process)
-    print(Scenario(seed))
-    print(f"Seed {seed} is clean. Its trace is {simulate(seed).digest:08x}.")
+    print(kind.scenario_of(seed))
+    print(f"Seed {seed} is clean. Its trace is {simulate(seed, kind).digest:08x}.")
 
 
-def sweep(seeds):
+def sweep(seeds, kinds):
     logging.disable()
     gc.freeze()
     gc.set_threshold(50_000)
     counts, failures, began = Counter(), 0, time.process_time()
     for done, seed in enumerate(seeds, 1):
-        try:
-            counts += simulate(seed).counts
-        except Failed as failure:
-            failures += 1
-            print(failure, flush=True)
+        for kind in kinds:
+            try:
+                counts += simulate(seed, kind).counts
+            except Failed as failure:
+                failures += 1
+                print(failure, flush=True)
         if done % 250 == 0 or done == len(seeds):
             cost = 1000 * (time.process_time() - began) / done
             print(f"{done} seeds, {failures} failed, {cost:.0f} ms of CPU each", flush=True)
@@ -54,10 +55,12 @@ def main():
     parser.add_argument("--requests", action="store_true", help="log each request of the replay too")
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
+    parser.add_argument("--tables", action="store_true", help="take only each seed's topology of tables")
     arguments = parser.parse_args()
+    kinds = [TableWorld] if arguments.tables else [World, TableWorld]
     if arguments.seed is not None:
-        replay(arguments.seed, arguments.requests)
-    elif sweep(range(arguments.first, arguments.first + arguments.seeds)):
+        replay(arguments.seed, kinds[0], arguments.requests)
+    elif sweep(range(arguments.first, arguments.first + arguments.seeds), kinds):
         sys.exit(1)
 
 

@@ -47,8 +47,9 @@ class _NoSockets(selectors.SelectSelector):
         return []
 
 
-def simulate(seed):
+def simulate(seed, kind=None):
     """Returns the world after its run, or raises `Failed` with the command that replays it."""
+    kind = kind or World
     try:
         with ExitStack() as stack:
             root = stack.enter_context(
@@ -56,14 +57,15 @@ def simulate(seed):
             )
             loop = stack.enter_context(closing(asyncio.SelectorEventLoop(_NoSockets())))
             stack.enter_context(VirtualClock(loop)).autojump = True
-            world = World(seed, loop, Path(root))
+            world = kind(seed, loop, Path(root))
             for owner, name, value in _shrunken_limits(world.scenario.page):
                 stack.enter_context(patch.object(owner, name, value))
             stack.enter_context(patch.object(long_waits, "LONG_WAIT", world.scenario.long_wait))
             loop.run_until_complete(world.run())
-        verdict.judge(world)
+        world.judge()
     except Exception as error:
-        raise Failed(f"{type(error).__name__}: {error}\nReplay: python -m tests.simulation --seed {seed}") from error
+        replay = f"python -m tests.simulation{kind.flag} --seed {seed}"
+        raise Failed(f"{type(error).__name__}: {error}\nReplay: {replay}") from error
     return world
 
 
@@ -78,8 +80,12 @@ def _shrunken_limits(page):
 
 
 class World:
+    flag = ""  # What picks this kind of world in the command.
+    scenario_of = Scenario
+    operator_of = Operator
+
     def __init__(self, seed, loop, root):
-        self.scenario = scenario = Scenario(seed)
+        self.scenario = scenario = self.scenario_of(seed)
         self.random = Random(f"world {seed}")
         self.loop = loop
         self.service = Service(self.random, scenario.call_latency, scenario.flakiness)
@@ -89,7 +95,7 @@ class World:
         self.ledger = Ledger(self.cluster, loop.time)
         self.stormy, self.closing = True, False
         self.watch = Watch(self)
-        self.operator = Operator(self, seed)
+        self.operator = self.operator_of(self, seed)
         self.events = []
         self.counts = Counter()
         self.buffered = [0]
@@ -136,7 +142,7 @@ class World:
 
     async def run(self):
         self.loop.set_exception_handler(self._on_loop_error)
-        self._create_sources()
+        self.create_sources()
         feeding = asyncio.gather(self._feed(), self.operator.work())
         machines = [asyncio.create_task(machine.run()) for machine in self._machines]
         try:
@@ -144,10 +150,16 @@ class World:
             feeding.result()
             verdict.check_at_rest(self.processes())
             verdict.check_standbys(self)
-            self.final_states = await verdict.read_states(self)
+            self.final_states = await self.read_states()
         finally:
             await self._close([feeding, *machines])
         self._raise_errors()
+
+    async def read_states(self):
+        return await verdict.read_states(self)
+
+    def judge(self):
+        verdict.judge(self)
 
     def processes(self):
         return [machine.process for machine in self._machines if machine.process]
@@ -167,16 +179,16 @@ class World:
         for error in self._errors:
             raise error
 
-    def _create_sources(self):
-        self._create_source(SOURCE)
+    def create_sources(self):
+        self.create_source(SOURCE)
         if self.scenario.beside:
-            self._create_source(self.scenario.beside.name)
+            self.create_source(self.scenario.beside.name)
         for step in (step for stage in self.scenario.stages for step in stage if isinstance(step, GlobalJoin)):
             self.cluster.create_topic(step.name, 2)
             for key, value in step.ROWS.items():
                 self._append(Partition(step.name, value % 2), key, Event(key, value), 0)
 
-    def _create_source(self, topic):
+    def create_source(self, topic):
         """The group has read it before, so `offset_reset` must never come into play."""
         self.cluster.create_topic(topic, self.scenario.partitions)
         for number in range(self.scenario.partitions):
@@ -185,7 +197,8 @@ class World:
     def _append(self, partition, key, event, timestamp):
         hole = self.random.choice((0, 0, 0, 0, 1, 5))  # As compaction and transactions leave.
         offset = self.cluster.end_offset(partition) + hole
-        self.cluster.append(partition, key.encode(), event and msgspec.json.encode(event), timestamp, offset=offset)
+        value = None if event is None else msgspec.json.encode(event)
+        self.cluster.append(partition, key.encode(), value, timestamp, offset=offset)
 
     async def _feed(self):
         for at, topic, number, key, event, timestamp in self.scenario.arrivals:

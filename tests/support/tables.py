@@ -1,0 +1,37 @@
+"""The promises of tables, as checkers. A table is a mapping from keys to values, and None is no row."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tests.support.checkers import Checker
+
+
+@dataclass
+class EqualToSql(Checker):
+    """When its inputs have stopped, a table has the rows that the same query gives in SQL."""
+
+    what: str
+    queried: Mapping
+    found: Mapping
+
+    def faults(self, history):
+        for key in {**self.queried, **self.found}:
+            queried, found = self.queried.get(key), self.found.get(key)
+            if queried != found:
+                yield f"{self.what} has {found} for key {key!r}, and SQL gives {queried}"
+
+
+@dataclass
+class DeletedOnce(Checker):
+    """A table's changes give None only for a row that they have given before, and not deleted since."""
+
+    what: str
+    changes: Sequence[tuple[Hashable, Any]]
+
+    def faults(self, history):
+        rows = {}
+        for key, value in self.changes:
+            if value is None and rows.get(key) is None:
+                yield f"{self.what} deletes key {key!r}, which has no row"
+            rows[key] = value
