@@ -5,10 +5,11 @@ a small number made of the name, and so long past. Each tenant's queues are thus
 from each band, however many it has.
 
 A tenant may bring back records while it has fewer in memory than there is room left. One alone gets half of the room,
-and tenants whose records do not finish always leave some for the next.
+and tenants whose records do not finish always leave some for the next. Nor does it bring back many more than could
+run, since each job in memory makes the collector's pauses longer.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from itertools import groupby, zip_longest
 
@@ -19,6 +20,8 @@ from asyncstreams._state.local import LocalState
 
 _KEYS_A_READ = 200
 _MOST_CURSORS = 10_000
+_FOR_EACH_SLOT = 4
+_ALWAYS_ENOUGH = 1000  # Batches take many records in few slots.
 
 
 class FairLoading:
@@ -28,6 +31,7 @@ class FairLoading:
         self,
         state: LocalState,
         paused: Mapping[str, Pause],
+        slots: int,
         room: Callable[[], int],
         is_busy: Callable[[bytes], bool],
         caught_up: Callable[[int], object],
@@ -36,6 +40,7 @@ class FairLoading:
         self.brought_back = 0
         self._state = state
         self._paused = paused
+        self._most = max(_ALWAYS_ENOUGH, _FOR_EACH_SLOT * slots)
         self._room = room
         self._is_busy = is_busy
         self._caught_up = caught_up
@@ -62,6 +67,15 @@ class FairLoading:
         band = band_of(tenant)
         return int(band not in self._counts) if tenant in self._paused else self._allowance(band)
 
+    def in_the_way(self, lanes: list[list[Job]]) -> list[list[Job]]:
+        """Some lanes of each tenant that has all it may, and other keys waiting. Those get their turn if these go."""
+        by_band: defaultdict[int, list[list[Job]]] = defaultdict(list)
+        for lane in lanes:
+            band = self._bands[lane[0].entry]
+            if band in self._cursors and self._counts[band] > 1 and not self._worth_reading(band):
+                by_band[band].append(lane)
+        return [lane for own in by_band.values() for lane in own[: 1 + len(own) // 4]]
+
     async def go_round(self, load: Callable[[list[bytes]], Awaitable[bytes | None]]) -> None:
         """Goes on with the round until it ends or there is no room. `load` returns a key if it has left some out."""
         self.held_back = self._next_band > 0
@@ -83,10 +97,7 @@ class FairLoading:
 
     async def _choose(self, band: int, keys: list[bytes], *, is_whole: bool) -> list[bytes]:
         """`keys` are the band's first."""
-        is_paused = self._names.get(band) in self._paused
-        allowance = 0 if is_paused else self._allowance(band)
-        if allowance < min(_KEYS_A_READ, self._counts[band] // 8):  # Too few to be worth a read.
-            allowance = 0
+        allowance = self._worth_reading(band)
         cursor = self._cursors.pop(band, b"")
         later = [key for key in keys if key >= cursor]
         if not is_whole and cursor and allowance:
@@ -105,8 +116,14 @@ class FairLoading:
         self.held_back = True
         return chosen
 
+    def _worth_reading(self, band: int) -> int:
+        """Its allowance, unless that is too small to pay for a read."""
+        allowance = 0 if self._names.get(band) in self._paused else self._allowance(band)
+        return allowance if allowance >= min(_KEYS_A_READ, self._counts[band] // 8) else 0
+
     def _allowance(self, band: int) -> int:
-        return max(0, (self._room() - self._counts[band] + 1) // 2)
+        count = self._counts[band]
+        return max(0, min(self._most - count, (self._room() - count + 1) // 2))
 
     async def _dues(self, start: tuple[int, bytes]) -> list[tuple[int, bytes]]:
         found = await self._state.offload(self._state.disk.dues, PARKED_KEY, start, _KEYS_A_READ)

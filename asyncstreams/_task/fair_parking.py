@@ -5,7 +5,7 @@ they arrive, before they make any call, until it has caught up. Otherwise each w
 the parked ones, and perhaps make a call that parking would then repeat.
 
 To park half of a large buffer holds the event loop for long. So a tenant that crowds the buffer is taken to be
-overflowing when that is half full, and then it seldom fills at all.
+overflowing when that is a quarter full, and then it seldom fills at all.
 """
 
 from collections import Counter, defaultdict
@@ -64,9 +64,9 @@ class FairParking:
     def _is_crowded(self) -> bool:
         own = self._task.buffer.used
         buffer = self._task.buffer.buffer
-        if 2 * own.records >= buffer.share.records and 2 * buffer.used.records >= buffer.limit.records:
+        if 4 * own.records >= buffer.share.records and 4 * buffer.used.records >= buffer.limit.records:
             return True
-        return 2 * own.size >= buffer.share.size and 2 * buffer.used.size >= buffer.limit.size
+        return 4 * own.size >= buffer.share.size and 4 * buffer.used.size >= buffer.limit.size
 
     def _find_large_tenants(self) -> None:
         """Only records that wait for their first call count. Those that are under way are no backlog."""

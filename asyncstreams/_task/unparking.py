@@ -65,9 +65,11 @@ class Unparking:
         self._fair: FairLoading | None = None
         if fair_parking is not None:
             paused = capacity.runners.tenants.paused
-            self._fair = FairLoading(state, paused, self.room, task.lanes.is_busy, fair_parking.caught_up)
+            slots = capacity.runners.scheduler.slots
+            self._fair = FairLoading(state, paused, slots, self.room, task.lanes.is_busy, fair_parking.caught_up)
         self._first = (0 if self._fair is None else BANDS, b"")  # With tenants, rounds read what comes before.
         self._cursor = self._first
+        self._made_way_at = self._now()
         self._lap_began = 0  # Queues that fall due after this wait for the next lap, or it might never end.
         self._woken: list[bytes] = []  # Keys that are due, though the disk may not say so yet.
         self._entries = 0
@@ -197,6 +199,8 @@ class Unparking:
 
     async def _go_round(self, fair: FairLoading) -> float:
         """The same, for the tenants' queues that do not rest."""
+        if fair.held_back and self._now() >= self._made_way_at + TURN:
+            self._make_way(fair)
         before = fair.brought_back
         await fair.go_round(self._load)
         if not fair.held_back:
@@ -205,6 +209,16 @@ class Unparking:
             return 0
         await asyncio.sleep(_BETWEEN_ROUNDS)
         return self.turn
+
+    def _make_way(self, fair: FairLoading) -> None:
+        """A tenant's stuck keys and long lanes must not keep out its other keys."""
+        self._made_way_at = now = self._now()
+        lanes = [lane for lane in self._moves.lanes(loaded=True) if lane[0].ledger is self._loaded]
+        movable = [lane for lane in lanes if now >= lane[0].since + TURN and must_stay(lane[0]) < len(lane)]
+        if in_the_way := fair.in_the_way(movable):
+            for lane in in_the_way:
+                self.drop(lane, must_stay(lane[0]))
+            self._moves.settle()
 
     async def _go_on(self, most: int) -> int | None:
         """Loads the lap's next keys. If that ends the lap, returns when the next queue falls due."""

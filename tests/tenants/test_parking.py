@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from asyncstreams import Retry, Topology
+from asyncstreams import Limit, Retry, Topology
 from asyncstreams._task.fair_loading import FairLoading
 from asyncstreams.testing import Harness
 from tests.support.checkers import Broken, KeyOrder
@@ -107,6 +107,16 @@ async def test_a_checkpoint_inside_a_part_of_a_parked_tenant_is_made_once():
         await service.harness.advance(40)
         assert len(service.harness.read("out", str)) == 101
     assert len(service.called()) == len(set(service.called())) == 202
+
+
+async def test_a_tenants_stuck_keys_do_not_keep_its_other_keys_parked():
+    service = Service(latency=0.1)
+    topology, stream = parking()
+    stream.for_each(service.call, rate=Limit(1, per=3600, key=lambda value: value == "flood-99"))
+    async with Harness(topology) as service.harness:
+        await service.send("flood", 100)
+        await service.harness.advance(60)
+    assert service.called() == ["flood-0", "flood-99"]
 
 
 async def test_a_tenant_that_has_caught_up_is_no_longer_parked():
