@@ -36,7 +36,7 @@ def latency(rig: Rig) -> Figures:
 
 
 def rate(rig: Rig) -> Figures:
-    count = 10_000 if rig.smoke else 100_000
+    count = 10_000 if rig.smoke else 80_000
     rig.create_topics()
     rig.send(_records(0, count))
     worker = rig.start(APP)
@@ -49,7 +49,7 @@ def rate(rig: Rig) -> Figures:
 
 
 def crash(rig: Rig) -> Figures:
-    count = 8000 if rig.smoke else 30_000
+    count = 8000 if rig.smoke else 20_000
     journal = rig.directory / "journal"
     rig.create_topics()
     rig.send(_records(0, count))
