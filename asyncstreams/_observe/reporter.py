@@ -5,6 +5,7 @@ a worker, and nothing that comes from a record is written: see `hidden_keys`.
 """
 
 import logging
+import math
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -29,6 +30,8 @@ log = logging.getLogger("asyncstreams")
 _AN_HOUR = "3600000"
 _RETENTION = {"cleanup.policy": "delete", "retention.ms": _AN_HOUR}
 _MOST_WINDOWS = 200
+_SHARE_OF_THE_LOOP = 0.01
+_LONGEST_REUSE = 10
 _AFTER_A_REFUSAL = 60
 _LAST_WORD_WITHIN = 1
 
@@ -52,6 +55,8 @@ class Reporter:
         self._worker = worker
         self._observer = observer
         self._producer: Producer | None = None
+        self._last = b""
+        self._good_until = -math.inf
 
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[None]:
@@ -73,7 +78,7 @@ class Reporter:
         while True:
             try:
                 if await self._has_topic():
-                    await self._send(self._report())
+                    await self._send(self._recent_report())
                     self.has_reported = True
                     self.refusal = ""
             except Refused as refusal:
@@ -96,6 +101,16 @@ class Reporter:
             raise Refused(f"For that view, create --topic {topic} --partitions 1 --config retention.ms={_AN_HOUR}")
         await create_topic(context.broker, topic)
         return True
+
+    def _recent_report(self) -> bytes:
+        """A survey visits every unfinished record. With very many of them, the last report is sent again."""
+        now = self._worker.loop.time()
+        if now >= self._good_until:
+            stopwatch = self._context.environment.stopwatch
+            began = stopwatch()
+            self._last = self._report()
+            self._good_until = now + min((stopwatch() - began) / _SHARE_OF_THE_LOOP, _LONGEST_REUSE)
+        return self._last
 
     def _report(self) -> bytes:
         status = self._observer.without_user_data()

@@ -15,11 +15,12 @@ from typing import Protocol
 import msgspec
 
 from asyncstreams._observe import http, metrics
-from asyncstreams._observe.group import Group, Member, gather
+from asyncstreams._observe.group import Group, gather
 from asyncstreams._observe.http import Reply
 from asyncstreams._observe.merge import merge
 from asyncstreams._observe.meter import Reading
 from asyncstreams._observe.observer import Observer
+from asyncstreams._observe.processes import Processes
 from asyncstreams._observe.roster import Peers
 from asyncstreams._observe.status import Status, Verdict
 from asyncstreams._observe.text import duration
@@ -151,14 +152,10 @@ class _Worker:
             answer.set_exception(error)
 
 
-def _down(number: int) -> Member:
-    verdict = Verdict("missing_worker", "It is down, or does not answer.", "If that lasts, see the log.")
-    return Member(id=str(number), name=f"Worker {number}", state="missing", age=None, verdict=verdict, status=None)
-
-
 class _Workers:
     def __init__(self, urls: Callable[[], list[str]]) -> None:
         self._urls = urls
+        self._processes = Processes()
 
     async def status(self) -> Status | None:
         replies = await self._ask("/status")
@@ -166,22 +163,9 @@ class _Workers:
         return merge([decode(reply.body) if reply.code == 200 else None for reply in replies])
 
     async def group(self) -> Group | None:
-        """Each worker here speaks for itself, and the one that has heard of the most speaks for the rest."""
-        replies = enumerate(await self._ask("/group"), 1)
-        views = {at: msgspec.json.decode(each.body, type=Group) if each.code == 200 else None for at, each in replies}
-        members = {
-            member.id: replace(member, name=f"Worker {at} ({member.name})")
-            for at, view in views.items()
-            for member in (view.members if view else ())
-            if member.local
-        }
-        if not (answers := [view for view in views.values() if view]):
-            return None
-        widest = max(answers, key=lambda view: sum(member.state != "unknown" for member in view.members))
-        others = [member for member in widest.members if member.id not in members]
-        reported_down = sum(member.state != "working" for member in others)
-        down = [_down(at) for at, view in views.items() if view is None][reported_down:]
-        return gather([*members.values(), *others, *down], widest.notice.partition(". ")[2])
+        replies = await self._ask("/group")
+        decode = partial(msgspec.json.decode, type=Group)
+        return self._processes.join([decode(reply.body) if reply.code == 200 else None for reply in replies])
 
     async def metrics(self) -> bytes:
         return metrics.combine(

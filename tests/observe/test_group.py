@@ -244,3 +244,6 @@ async def test_the_page_of_several_processes_adds_the_workers_of_other_machines(
         assert sorted(member.name[:9] for member in found.members if member.local) == ["Worker 1 ", "Worker 2 "]
         urls.append("")
         assert (await until(whole)).total.verdict.summary == "Worker 3: It is down, or does not answer."
+        urls[1] = ""
+        found = await until(whole)
+        assert [member.name for member in found.members if member.state == "missing"] == ["Worker 2", "Worker 3"]

@@ -96,7 +96,7 @@ function drawTenants({ tenants = [], active_tenants: active, paused_tenants: pau
   ];
   const hasTenants = ({ status }) => status.active_tenants || status.paused_tenants;
   const unnamed = members.filter(isCurrent).filter((member) => !member.local && hasTenants(member)).length;
-  const remark = `The tenants of ${counted(unnamed, "other worker")} are not listed. A worker names them only on its own page.`;
+  const remark = `The tenants of ${counted(unnamed, "other worker")} are left out: only a worker's own page has them.`;
   const counts = listed([`${whole(active)} with records in hand`, paused && `${whole(paused)} paused`]);
   fill(byId("tenant-count"), members.length === 1 && counts); // A sum would count a tenant once for each worker.
   fillCard("tenants", ...table(columns, tenants), unnamed && make("p", { class: "quiet" }, remark));
@@ -131,7 +131,8 @@ function drawPartitions(members, showOwners) {
   rows.sort((a, b) => trouble(b) - trouble(a) || byLag(a, b) || byName(a, b));
   const figure = (row, name) => whole(isCurrent(row.member) ? row[name] : null);
   const parked = (count) => count && make("div", { class: "quiet" }, `${whole(count)} parked`);
-  const absent = ({ state }) => (state === "silent" ? make("span", { class: "error" }, "its worker is silent") : quiet("unknown"));
+  const absent = ({ state }) =>
+    state === "silent" ? make("span", { class: "error" }, "its worker is silent") : quiet("unknown");
   const columns = [
     ["Partition", "name", partitionName],
     showOwners && ["Worker", "owner", (row) => workerLink(row.member)],
@@ -144,9 +145,10 @@ function drawPartitions(members, showOwners) {
 }
 
 function drawStandbys(members, showOwners) {
-  const rows = members.filter(isCurrent).flatMap((member) => member.status.standbys.map((each) => ({ ...each, member })));
+  const copies = (member) => member.status.standbys.map((each) => ({ ...each, member }));
+  const rows = members.filter(isCurrent).flatMap(copies);
   rows.sort((a, b) => a.caught_up - b.caught_up || byName(a, b));
-  const state = (row) => listed([row.caught_up ? "Caught up" : "Catching up", row.incoming && "then it moves here"], ", ");
+  const state = (row) => (row.caught_up ? "Caught up" : "Catching up") + (row.incoming ? ", to take it over" : "");
   const columns = [
     ["Partition", "name", partitionName],
     showOwners && ["Worker", "owner", (row) => workerLink(row.member)],

@@ -1,6 +1,7 @@
 // The graph of steps. dagre places them, from left to right if that fits and otherwise downwards.
 
 const SMALLEST_SCALE = 0.8;
+const LEAST_HEIGHT = 68;
 // `focus` is the step that is kept in view, until the reader scrolls.
 const graphView = { shape: "", layout: null, heights: new Map(), scale: 1, overview: false, blamed: null, focus: null };
 
@@ -29,7 +30,8 @@ function stepCard(step, group, blamed) {
   const troubles = troublesOf(step);
   const title = [
     step.name,
-    step.counted && `${whole(step.done)} done, ${counted(step.failed, "failed attempt")}, ${whole(step.given_up)} given up`,
+    step.counted && `${whole(step.done)} done`,
+    `${counted(step.failed, "failed attempt")}, ${whole(step.given_up)} given up`,
     step.latency_p99 && `99% of calls within ${duration(step.latency_p99)}`,
     step.last_error && `Last error: ${step.last_error}`,
   ];
@@ -50,7 +52,7 @@ function layOut(steps, width, rankdir) {
   const ids = new Map(steps.map((step, at) => [step.name, `step ${at}`]));
   for (const { name } of steps) graph.setNode(ids.get(name), { name, width, height: graphView.heights.get(name) });
   for (const { name, next } of steps) {
-    for (const to of next.filter((each) => ids.has(each))) graph.setEdge(ids.get(name), ids.get(to), { from: name, to });
+    for (const to of next) if (ids.has(to)) graph.setEdge(ids.get(name), ids.get(to), { from: name, to });
   }
   dagre.layout(graph);
   const places = new Map(graph.nodes().map((id) => [graph.node(id).name, graph.node(id)]));
@@ -82,7 +84,9 @@ function edgePath({ from, to, points }, { places, across }) {
 // A step keeps the most room that it has needed, so that the graph does not jump as lines come and go.
 function arrange(steps, cards, room) {
   const { heights } = graphView;
-  for (const card of cards) heights.set(card.dataset.step, Math.max(card.offsetHeight, heights.get(card.dataset.step) ?? 68));
+  for (const { dataset, offsetHeight } of cards) {
+    heights.set(dataset.step, Math.max(offsetHeight, heights.get(dataset.step) ?? LEAST_HEIGHT));
+  }
   const shape = JSON.stringify([room, steps.map(({ name, next }) => [name, next, heights.get(name)])]);
   if (shape === graphView.shape) return;
   const width = cards[0].offsetWidth;
