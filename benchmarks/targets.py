@@ -89,6 +89,11 @@ def _growth(what: str, small: str, large: str, high: float | None = 1.3) -> Targ
     return Target(f"CPU per record: {what}", "cpu_us", _on(large), _on(small), high=high)
 
 
+def _no_dearer(workload: str) -> Target:
+    title = f"{workload}: CPU per record against Kafka Streams"
+    return Target(title, "cpu_us", _on(workload), _on(workload, "kafka-streams"), high=1)
+
+
 def _uncompiled(workload: str, low: float) -> Target:
     title = f"Not compiled: rate against {RELEASE_COMMIT}, on {workload}"
     return Target(title, "rate", _on(workload, UNCOMPILED), _on(workload, RELEASE), low)
@@ -111,6 +116,8 @@ TARGETS = (
         "count: CPU per record against Kafka Streams", "cpu_us", _on("count"), _on("count", "kafka-streams"), high=0.8
     ),
     _beats("window", "Kafka Streams", ("kafka-streams",), 1.3),
+    _no_dearer("table-join"),
+    _no_dearer("regrouping"),
     Target(
         "typical: CPU per record against steady's and count's together",
         "cpu_us",

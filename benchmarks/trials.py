@@ -27,6 +27,7 @@ PATIENCE = 60  # Seconds without progress before a contender is given up.
 LIVE_RATE, LIVE_WARM_UP = 2000, 3
 CRASH_AFTER = 6
 JIT_WARM_UP = 8
+REST = 2.5  # Seconds without output, after which nothing is left in a repartition topic.
 
 Figures = dict[str, float]
 
@@ -77,7 +78,7 @@ class Trial:
             self.workers.start()
             self._watch(lambda: self._written() > 0, "wrote no output")
             trials = {"timed": self._timed, "drain": self._drain, "live": self._live, "crash": self._crash}
-            figures = (trials | {"restore": self._restore})[self.workload.trial]()
+            figures = (trials | {"restore": self._restore, "waves": self._waves})[self.workload.trial]()
             return figures | {"memory_mb": self.workers.peak_bytes / 1e6}
 
     def _timed(self) -> Figures:
@@ -104,6 +105,21 @@ class Trial:
         self._stop()
         appended, faults = self._verify()
         return self._speed(measured_span(appended)) | faults
+
+    def _waves(self) -> Figures:
+        """For a job of several stages, of which the first could run ahead. The input is a wave that warms it up.
+
+        A second wave as large is measured from rest to rest. A key's outputs may pass each other between stages.
+        """
+        self._await_rest()
+        first_wave, began = self.feed.records, now_ms()
+        self.workers.sample()
+        with self._observed():
+            self.feed.fill(2 * first_wave)
+            self._await_rest()
+        self._stop()
+        appended, faults = self._verify()
+        return self._speed(Span(began, appended[-1], first_wave)) | faults | {"reordered": 0}
 
     def _crash(self) -> Figures:
         self._idle(CRASH_AFTER)
@@ -178,6 +194,13 @@ class Trial:
 
         while (reached := sum(self._committed())) < self.feed.records:
             self._watch(passes(reached), "committed nothing")
+
+    def _await_rest(self) -> None:
+        self._await_commit()
+        before = 0
+        while (written := self._written()) > before:
+            before = written
+            self._idle(REST)
 
     def _stop(self) -> None:
         """Some peers take long to finish a batch, so all are killed. asyncstreams must stop cleanly."""

@@ -50,7 +50,7 @@ class Workload:
     input: Input
     waits: tuple[float, ...]
     contenders: tuple[str, ...] = (OURS,)
-    trial: Literal["timed", "drain", "live", "crash", "restore"] = "timed"
+    trial: Literal["timed", "drain", "live", "crash", "restore", "waves"] = "timed"
     concurrency: int = 1000
     service: tuple[float, int] | None = None  # Seconds per call, and the calls that it bears at once.
     least_seconds: float = 0  # What it takes to reach its steady state and stay there for a while.
@@ -144,6 +144,8 @@ WORKLOADS = {
     "crash": Workload(
         "copy", Input(records=60_000), waits(0.01, rare=1, first=8), (OURS, "floor", "confluent"), "crash"
     ),
+    "table-join": Workload("table_join", Input(per_second=300_000), _none, (OURS, "kafka-streams")),
+    "regrouping": Workload("regrouping", Input(records=400_000), _none, (OURS, "kafka-streams"), "waves"),
     "timers": Workload("timers", _main, _none),
     "keys-100k": Workload("copy", _wide, _steady),
     "count-100k": Workload("count", _wide, _none, least_seconds=8),

@@ -1,6 +1,7 @@
 """The jobs on asyncstreams, as a user would write them. Every setting has its default unless a flag changes it."""
 
 import job
+import msgspec
 from job import Done, Job
 
 import asyncstreams
@@ -81,7 +82,49 @@ def timers(jobs):
     return jobs.process(postpone, on_timer=on_silence, name="silence")
 
 
+def table_join(jobs):
+    """A key's records update the two tables in turn."""
+
+    def newest(pair: tuple[Job | None, Job | None]) -> Done:
+        left, right = pair
+        return Done(max(left.n if left else 0, right.n if right else 0))
+
+    even = jobs.filter(lambda each: each.n % 2 == 0).to_table(name="even")
+    odd = jobs.filter(lambda each: each.n % 2 == 1).to_table(name="odd")
+    return even.outer_join(odd, name="pairs").changes().map(newest)
+
+
+class Row(msgspec.Struct):
+    key: str
+    job: Job
+
+
+class Total(Done):
+    """`key` and `n` are those of the row that has just entered, so that the output can be checked."""
+
+    key: str = ""
+    ids: int = 0
+
+
+def regrouping(jobs):
+    """Rows are grouped by their draw, so nearly every record takes its row from one group to another."""
+
+    def row(record: Record[str, Job]) -> Row:
+        return Row(record.key, record.value)
+
+    def add(total: Total, row: Row) -> Total:
+        return Total(row.job.n, row.key, total.ids + row.job.id)
+
+    def subtract(total: Total, row: Row) -> Total:
+        return Total(0, "", total.ids - row.job.id)
+
+    groups = jobs.records().map(row).to_table(name="rows").group_by(lambda row: row.job.draw, name="draws", key=int)
+    totals = groups.aggregate(lambda: Total(0), add, subtract, name="totals")
+    return totals.changes().filter(lambda total: total and total.key).key_by(lambda total: total.key, key=str)
+
+
 JOBS = {steps.__name__: steps for steps in (copy, plain, flaky, http, limited, count, typical, keep, window, timers)}
+JOBS |= {steps.__name__: steps for steps in (table_join, regrouping)}
 
 settings = {"dead_letter": f"{job.GROUP}-dead"} if job.JOB == "typical" else {}
 topology = Topology("benchmark", **settings)

@@ -43,6 +43,8 @@ public final class StreamsApp {
         KStream<String, Done> results = switch (Launch.setting("JOB")) {
             case "count" -> count(builder, jobs);
             case "window" -> window(jobs);
+            case "table_join" -> StreamsTables.join(jobs);
+            case "regrouping" -> StreamsTables.regroup(jobs);
             default -> jobs.mapValues(StreamsApp::work);
         };
         results.mapValues(StreamsApp::encode)
