@@ -73,6 +73,11 @@ class Node:
         return self.kind in ("records", "process")
 
     @property
+    def derived(self) -> list[Node]:
+        """If it is a table, the steps that make other tables of it. They follow the second of its two outputs."""
+        return self.ports[1] if self.stores and len(self.ports) == 2 else []
+
+    @property
     def children(self) -> Iterator[Node]:
         return (child for port in self.ports for child in port)
 

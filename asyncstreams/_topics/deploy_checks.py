@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from asyncstreams._api.durations import utc
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._broker.protocol import Broker, Partition
-from asyncstreams._formats import progress
+from asyncstreams._formats import names, progress
 from asyncstreams._formats.manifest import Entry
 from asyncstreams._formats.stamps import is_watermark
+from asyncstreams._plan import Plan
 
 log = logging.getLogger("asyncstreams")
 
@@ -38,6 +39,20 @@ def warn_of_gaps(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> No
                 topic,
                 utc(old.left).isoformat(timespec="seconds"),
             )
+
+
+def warn_of_empty_tables(plan: Plan, group: str, stored: Mapping[str, Entry]) -> None:
+    nodes = (node for stage in plan.stages for node in stage.nodes)
+    for table in (node for node in nodes if names.changelog(group, node.name) in stored):
+        for child in dict.fromkeys(table.derived):
+            if child.stores and names.changelog(group, child.stores[0].name) not in stored:
+                log.warning(
+                    "Step %s is new, and %s has been deployed before. It starts empty, and gets each row of that table "
+                    "only when the row next changes. To fill it, read the table's topic again with "
+                    "`asyncstreams seek`, or start the app over with `asyncstreams reset`.",
+                    child.name,
+                    table.name,
+                )
 
 
 def abandoned(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> dict[str, Entry]:

@@ -79,6 +79,7 @@ class InternalTopics:
         if self.entries != stored and not deleted:
             await self._write_manifest(now)
         deploy_checks.warn_of_gaps(kept, wanted)
+        deploy_checks.warn_of_empty_tables(self.plan, self._group, kept)
         made = {spec.name: counts.get(spec.name, spec.partitions) for spec in specs}
         self.layout = self._lay_out(made | await self._list())
 

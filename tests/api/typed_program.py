@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, assert_type
 
-from asyncstreams import App, Context, Record, Store, Stream, Topology, Tumbling, Windowed, resource
+from asyncstreams import App, Context, Record, Store, Stream, Table, Topology, Tumbling, Windowed, resource
 
 
 @dataclass
@@ -70,6 +70,15 @@ assert_type(orders.key_by(amount, name="amount"), Stream[float, Order])
 assert_type(orders.count(name="n").changes(), Stream[str, int])
 assert_type(spend.final(), Stream[str, Windowed[float]])
 assert_type(orders.left_join(names), Stream[str, tuple[Order, str | None]])
+latest = orders.to_table(name="latest")
+assert_type(latest, Table[str, Order])
+assert_type(topology.source("feed", value=Order | None).to_table(name="fed"), Table[str, Order])
+assert_type(latest.map(lambda order: order.amount, name="amounts", value=float), Table[str, float])
+assert_type(latest.filter(bool, name="kept").join(names, name="named"), Table[str, tuple[Order, str]])
+assert_type(latest.outer_join(names, name="all"), Table[str, tuple[Order | None, str | None]])
+by_size = latest.group_by(lambda order: round(order.amount) or None, name="sizes")
+assert_type(by_size.count(name="sized"), Table[int, int])
+assert_type(by_size.aggregate(float, add, add, name="sums"), Table[int, float])
 orders.map(amount).map(amount)  # type: ignore[arg-type]
 orders.map(amount, timout=5)  # type: ignore[call-overload]
 

@@ -20,6 +20,7 @@ from asyncstreams._formats import (
     reports,
     rows,
     stamps,
+    tables,
 )
 from asyncstreams._formats.attempts import Attempts, Waiting
 from asyncstreams._formats.progress import Progress, Spill
@@ -125,6 +126,8 @@ SAMPLES = {
     "row due by the wall clock": Sample((b"", rows.WALL, NOON), rows.encode_row, rows.decode_row),
     "timer": Sample(rows.TimerRow(NOON + 900, NOON, ID), rows.pack, rows.unpack_timer),
     "record of a join": Sample(rows.JoinRow(b"{}", [("trace", None)], True), rows.pack, rows.unpack_join),
+    "pair of a table": Sample((b"{}", None), lambda pair: tables.pack_pair(*pair), tables.unpack_pair),
+    "group of a table": Sample((3, 2**32 - 1, b"12"), lambda group: tables.pack_group(*group), tables.unpack_group),
     "parked queue": Sample(rows.ParkedQueue(-3, 2, 500, NOON), rows.pack_queue, rows.unpack_queue),
     "parked queue that waits for a retry": Sample(
         rows.ParkedQueue(0, 2, 500, NOON, WAITING), rows.pack_queue, rows.unpack_queue

@@ -1,0 +1,133 @@
+"""`group_by` on a table."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pytest
+
+from asyncstreams import AsyncStreamsError, RecordError, Topology
+from asyncstreams.testing import Harness
+
+
+@dataclass
+class Account:
+    region: str | None
+    cents: int
+
+
+def region(account: Account) -> str | None:
+    return account.region
+
+
+def add(total: int, account: Account) -> int:
+    return total + account.cents
+
+
+def subtract(total: int, account: Account) -> int:
+    return total - account.cents
+
+
+def balances(group=region, **settings):
+    topology = Topology("t", **settings)
+    regions = topology.table("accounts", value=Account).group_by(group, name="regions")
+    return topology, regions, regions.aggregate(int, add, subtract, name="balances")
+
+
+def written(harness, topic):
+    return [(record.key, record.value) for record in harness.read(topic)]
+
+
+async def test_a_row_enters_changes_moves_and_leaves():
+    topology, regions, totals = balances()
+    totals.changes().sink("totals")
+    regions.count(name="counts").changes().sink("counts")
+    steps = [
+        ("a", Account("north", 5), {"north": (5, 1)}),
+        ("b", Account("north", -5), {"north": (0, 2)}),
+        ("a", Account("north", 7), {"north": (2, 2)}),
+        ("a", Account("south", 8), {"north": (-5, 1), "south": (8, 1)}),
+        ("b", Account(None, 1), {"north": (None, None)}),
+        ("b", None, {}),
+        ("a", None, {"south": (None, None)}),
+        ("a", None, {}),
+    ]
+    async with Harness(topology, partitions=2) as harness:
+        seen = 0
+        for key, account, changes in steps:
+            await harness.send("accounts", account, key)
+            for at, topic in enumerate(("totals", "counts")):
+                assert sorted(written(harness, topic)[seen:]) == [(name, each[at]) for name, each in changes.items()]
+            seen += len(changes)
+
+
+async def test_equal_keys_are_one_group():
+    topology = Topology("t")
+    prices = topology.table("prices", value=str).group_by(Decimal, name="by-price").count(name="counts")
+    async with Harness(topology, partitions=3) as harness:
+        await harness.send("prices", "2.5", "a")
+        await harness.send("prices", "2.50", "b")
+        assert await harness.get(prices, Decimal("2.500")) == 2
+
+
+async def test_a_replay_mends_a_group_that_seemed_empty_without_its_dead_letter():
+    refused = {12}
+
+    def check(total):
+        if total in refused:
+            raise ValueError
+
+    topology, _, totals = balances(dead_letter="letters")
+    totals.changes().for_each(check)
+    async with Harness(topology) as harness:
+        await harness.send("accounts", Account("north", 5), "a")
+        await harness.send("accounts", Account("north", 7), "b")
+        await harness.send("accounts", None, "b")
+        assert await harness.get(totals, "north") is None
+        refused.clear()
+        assert await harness.replay() == 1
+        assert await harness.get(totals, "north") == 5
+
+
+async def test_a_change_of_a_group_is_never_skipped():
+    topology, _, totals = balances()
+    totals.changes().map(lambda total: 1 // total, on_error="skip")
+    async with Harness(topology) as harness:
+        with pytest.raises(RecordError, match="would stay wrong without it"):
+            await harness.send("accounts", Account("north", 0), "a")
+
+
+async def test_a_row_leaves_the_group_that_it_entered_under_an_earlier_deploy(deploy):
+    def shouted(account: Account) -> str:
+        return account.region.upper()
+
+    async with deploy(balances()[0]) as harness:
+        await harness.send("accounts", Account("north", 5), "a")
+    topology, _, totals = balances(shouted)
+    async with deploy(topology) as harness:
+        await harness.send("accounts", Account("north", 6), "a")
+        assert (await harness.get(totals, "north"), await harness.get(totals, "NORTH")) == (None, 6)
+
+
+async def test_a_grouping_that_is_added_later_says_so_and_subtracts_only_what_it_has_added(deploy, caplog):
+    earlier = Topology("t")
+    earlier.table("accounts", value=Account)
+    async with deploy(earlier) as harness:
+        await harness.send("accounts", Account("north", 5), "a")
+        await harness.send("accounts", Account("north", 100), "b")
+    topology, _, totals = balances()
+    async with deploy(topology) as harness:
+        await harness.send("accounts", Account("north", 6), "a")
+        await harness.send("accounts", None, "b")
+        assert await harness.get(totals, "north") == 6
+    async with deploy(topology):
+        assert caplog.text.count("regions is new, and accounts has been deployed before") == 1
+
+
+async def test_a_deploy_cannot_add_a_total_to_groups_that_have_members(deploy):
+    async with deploy(balances()[0]):
+        pass
+    topology, regions, _ = balances()
+    regions.count(name="counts")
+    with pytest.raises(AsyncStreamsError, match="needs a grouping of accounts for balances and counts"):
+        async with deploy(topology):
+            pass
