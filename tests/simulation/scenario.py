@@ -16,6 +16,7 @@ from tests.simulation.paid_steps import PaidHandler, PaidStep
 from tests.simulation.part_steps import PaidParts, Parts
 from tests.simulation.service import Flaky
 from tests.simulation.steps import Batch, Call, Checksum, GlobalJoin, KeyBy, Plain, Reduce, Sink, Split, TableJoin
+from tests.simulation.tenancy import Tenancy
 from tests.simulation.timed_steps import Alarms, Sessions, SlidingWindows, StreamJoin, Timers, Windows
 from tests.simulation.waits import ZOMBIES, vary
 
@@ -53,6 +54,7 @@ class Scenario:
         self.order = "partition" if self.overflow == "wait" and random.random() < 0.1 else "key"
         self.beside = None  # The step that joins a second input.
         self.stages = [self._stage(number, last=number == length - 1) for number in range(length)]
+        self.tenancy = Tenancy(seed, self.stages)
         self.arrivals = self._input(pick((12, 12, 24, 24, 70)) // (1 + length // 2))
         self.settings = {
             "guarantee": pick(("at_least_once", "at_least_once", "exactly_once")),
@@ -94,7 +96,12 @@ class Scenario:
     def topology(self, service):
         topology = Topology(GROUP, **self.settings)
         stream = topology.source(
-            SOURCE, value=Event, order=self.order, overflow=self.overflow, supersede=self.supersede
+            SOURCE,
+            value=Event,
+            order=self.order,
+            overflow=self.overflow,
+            supersede=self.supersede,
+            **self.tenancy.options,
         )
         if not self.stateless:
             stream = stream.filter(lambda event: event.id, name="real")

@@ -203,9 +203,10 @@ class KeyBy(Step):
 
     keys: int = 1
     overflow: str = "wait"
+    options: dict = field(default_factory=dict)
 
     def build(self, stream, topology, service):
-        return stream.key_by(self.new_key, name=self.name, key=str, value=Event, overflow=self.overflow)
+        return stream.key_by(self.new_key, name=self.name, key=str, value=Event, overflow=self.overflow, **self.options)
 
     def run(self, turn, item):
         turn.write(self.name, item)

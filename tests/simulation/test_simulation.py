@@ -13,6 +13,7 @@ import pytest
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Committed
 from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
+from asyncstreams._calls.lines import CallsLine
 from asyncstreams._core.job import Job
 from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import names, progress
@@ -134,6 +135,10 @@ BUGS = {
         lambda s: s.metadata_limit < 100 and _crashes(s) and _has(s, "Call") and not _plain(s),
     ),
     "running finished records again": (Tracker, "needed", lambda _, records: records, _crashes),
+    "a tenant's cap that forgets running calls": (
+        *(CallsLine, "_room", lambda *_: 5),
+        lambda s: s.tenancy.options.get("tenant_concurrency") == 1 and s.keys > 1 and _has(s, "Call"),
+    ),
     "fencing nobody": (names, "transactional_id", lambda *_: f"id{next(_serial)}", lambda s: "freeze" in s.faults),
     "rewinding under one topic id": (
         *(TopicMarks, "of", lambda *_: 0),

@@ -58,6 +58,7 @@ def judge(world):
     tasks = scenario.partitions * len(scenario.stages)
     History(samples={"buffered": world.buffered}).check(Bounded(buffered=3 * world.settings.buffer_records + tasks))
     History(endings=world.watch.endings).check(Loud())
+    scenario.tenancy.check(world.service.calls)
     if attempts := world.service.attempts:
         History().check(KeptSchedule(attempts.tries, DELAY))
     if receipts := world.service.receipts:
@@ -242,6 +243,7 @@ def check_at_rest(processes):
             "bytes": capacity.buffer.used.size,
             "pinned state": capacity.buffer.used.state,
             "slots": capacity.runners.scheduler.running + capacity.runners.scheduler.lent,
+            "tenants": len(capacity.runners.tenants._calls) + capacity.runners.scheduler.tenants.count,
             "lanes": sum(len(task.lanes.tails) for task in tasks),
             "holds": sum(len(task.holds) for task in tasks),
             "checkpoints": sum(len(task.checkpoints.by_key) for task in tasks if task.checkpoints),
