@@ -77,10 +77,10 @@ async def _cut_to_fit(self, partition, cut):
     return Committed(cut.offset, progress.encode_within(cut, self._limit.characters))
 
 
-def _seal_to_disk(self, seal=TaskDriver.seal):
+def _seal_to_disk(self, metadata_limit, seal=TaskDriver.seal):
     if self.state:
         self.state.disk.write(self.state.cache.open, {})
-    return seal(self)
+    return seal(self, metadata_limit)
 
 
 def _evict_unsaved(self, wanted, evict=StateCache.evict):
