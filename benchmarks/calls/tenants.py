@@ -16,6 +16,7 @@ from benchmarks.targets import Target
 
 QUIET_RATE = 50
 FLOOD_FACTOR = 100
+_STARVED = "The worker must be able to read and park the flood. Check that it has a core to itself."
 
 
 def quiet_tenant(rig: Rig) -> Figures:
@@ -37,7 +38,7 @@ def quiet_tenant(rig: Rig) -> Figures:
         tenant, latency = json.loads(message.value())
         latencies[tenant].append(latency)
     if len(latencies["quiet"]) < flooded * QUIET_RATE:
-        raise Failure("had not finished the quiet tenant's records three seconds after the last")
+        raise Failure("had not finished the quiet tenant's records three seconds after the last", _STARVED)
     p99_alone, p99 = (quantiles(latencies[tenant], n=100)[-1] for tenant in ("alone", "quiet"))
     return {
         "p99_ratio": p99 / p99_alone,
