@@ -38,7 +38,7 @@ def internal_topics(layout: Layout, settings: Settings) -> dict[str, str]:
         topics[names.manifest(group)] = "what the app stores, compacted"
     if any(stage.transactional for stage in stages):
         topics[names.progress(group)] = "progress that outgrows a commit, compacted"
-    topics[names.controls(group)] = "controls, compacted, optional"
+    topics[names.controls(group)] = "controls, compacted"
     if layout.plan.reads_ids:
         topics[names.source_ids(group)] = "which topics the sources are, compacted"
     if settings.http or names.reports(group) in layout.counts:

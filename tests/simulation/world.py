@@ -225,6 +225,7 @@ class World:
         """Tombstones go only when they are old enough, and not under a restore, which Kafka does not promise either."""
         lifecycles = [lifecycle for process in self.processes() for lifecycle in verdict.lifecycles(process)]
         restoring = any(lifecycle.restoring for lifecycle in lifecycles)
+        restoring |= not all(process.worker.controls.is_following for process in self.processes())
         for follower in (follower for process in self.processes() for follower in verdict.followers(process)):
             restoring |= not (follower.tails and all(tail.caught_up for tail in follower.tails.values()))
         for partition, written in self.ledger.written_at.items():
