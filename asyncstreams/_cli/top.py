@@ -85,6 +85,18 @@ def render(status: Status, width: int, members: Sequence[Member] = (), notice: s
     return [printable(line) for line in lines]
 
 
+def fitted(lines: Sequence[str], width: int, height: int) -> list[str]:
+    """A command is left for the terminal to wrap, since a cut one could select another key."""
+    shown = []
+    for line in lines:
+        text = line if line.startswith("  asyncstreams ") else line[: width - 1]
+        height -= len(text) // width + 1
+        if height < 0:
+            break
+        shown.append(text)
+    return shown
+
+
 def _server_url(given: str) -> str:
     url = f"127.0.0.1:{given.lstrip(':')}" if re.fullmatch(r":?\d+", given) else given
     url = url if "://" in url else f"http://{url}"
@@ -128,8 +140,8 @@ def _watch(url: str, group: Group) -> None:
     notice: list[str] = []
     while True:
         width, height = shutil.get_terminal_size()
-        lines = (notice + render(group.total, width - 1, group.members, group.notice))[:height]
-        _write(_HOME + "\n".join(line[: width - 1] + _CLEAR_LINE for line in lines) + _CLEAR_REST)
+        lines = fitted(notice + render(group.total, width - 1, group.members, group.notice), width, height)
+        _write(_HOME + "\n".join(line + _CLEAR_LINE for line in lines) + _CLEAR_REST)
         time.sleep(1)
         try:
             group, notice = _fetch(url), []

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 from asyncstreams._cli.commands import build_parser, execute
+from asyncstreams._cli.top import fitted
 from tests.observe.rig import at_work, until
 from tests.support.outsider import Outsider
 
@@ -60,6 +61,12 @@ async def test_top_keeps_a_terminal_up_to_date_and_restores_it(rig):
         loop.remove_reader(screen)
         os.close(screen)
         os.close(terminal)
+
+
+def test_top_shows_a_command_whole_or_not_at_all():
+    skip = "  asyncstreams control app:topology skip --key customer-1042"
+    assert fitted(["x" * 50, skip, "last"], 40, 3) == ["x" * 39, skip]
+    assert fitted(["x" * 50, skip, "last"], 40, 2) == ["x" * 39]
 
 
 def test_top_says_why_it_shows_nothing(capsys):
