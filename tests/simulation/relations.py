@@ -61,7 +61,7 @@ def _latest(topic, order="seq", after=0):
 
 def _delayed(stream, name, service):
     async def call(value):
-        await service.call(name, None, None, slowest=5)
+        await service.call(name, None, None)
 
     return stream.for_each(call, name=f"{name}-call", retry=Retry(None, delay=0.05, on=Flaky))
 

@@ -21,6 +21,7 @@ class Service:
         self.faults = []
         self.gathered = defaultdict(list)  # By step.
         self.receipts = []
+        self.answered = Counter()  # The calls that have succeeded, by process.
         self.attempts = None  # Those at the step that keeps a schedule, if there is one.
         self._random = random
         self._latency = latency
@@ -29,10 +30,10 @@ class Service:
         self._ids = {}
         self._owners = {}
 
-    async def call(self, step, id, timeout, slowest=30):
+    async def call(self, step, id, timeout):
         """Calls with an `id` are noted."""
         random, now, process = self._random, asyncio.get_running_loop().time, PROCESS.get()
-        started, delay = now(), self._latency * random.random() * random.choice((0, 1, 1, 1, 1, 1, 1, 3, slowest))
+        started, delay = now(), self._latency * random.random() * random.choice((0, 1, 1, 1, 1, 1, 1, 3, 30))
         if timeout:
             delay = 10 * timeout if self._may_fail(step, id) else min(delay, timeout / 2)
         process.tempt()
@@ -47,9 +48,10 @@ class Service:
             if id is not None:
                 self.calls.append(Call(id, started, now(), process.name, step))
         self.stumble(step, id)
+        self.answered[process] += 1
 
     async def pay(self, step, id, timeout) -> int:
-        await self.call(step, id, timeout, slowest=5)
+        await self.call(step, id, timeout)
         return len(self.calls)
 
     def hand_over(self, step, id, result):

@@ -48,7 +48,8 @@ class Watch:
 
     def _done_by(self, process, partitions):
         commits = [self._world.ledger.summaries.get(partition) for partition in partitions]
-        return commits, [task.finished for task in process.worker.membership.tasks()]
+        finished = [task.finished for task in process.worker.membership.tasks()]
+        return commits, finished, self._world.service.answered[process]
 
 
 def _cannot_know(process):
