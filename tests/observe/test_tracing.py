@@ -124,6 +124,16 @@ async def test_a_batch_links_to_its_records(spans):
     assert batch.attributes["messaging.batch.message_count"] == len(batch.links) == 2
 
 
+async def test_each_part_has_a_span_under_its_record_s(spans):
+    topology = Topology("app", tracing=True)
+    topology.source("in", value=int).gather(range, asyncio.sleep, name="nap")
+    async with Harness(topology) as harness:
+        await harness.send("in", 3, key="k")
+        await harness.advance(2)
+    (record,) = spans("process in")
+    assert [span.parent.span_id for span in spans("nap")] == [record.context.span_id] * 3
+
+
 async def test_a_timer_starts_a_trace_of_its_own(spans):
     topology = Topology("app", tracing=True)
     topology.source("in").process(
