@@ -19,6 +19,7 @@ from asyncstreams._core.job import SUSPENDED, Backlog, Job, Operator, Owner, Ret
 from asyncstreams._operators.context import OperatorContext
 
 _JOB_COST: Final = 4  # A part's job takes about as much memory as so many items.
+_MOVING: Final = (Wait.CALL, Wait.SLOT, Wait.GATE)
 _IN_LINE: Final = (Wait.TENANT, Wait.BUCKET)
 _MOST_RECALLED: Final = 16  # No more attempts than these are stored for one record.
 
@@ -41,6 +42,7 @@ class PartsLine(Backlog):
         self._waiting: deque[Gathering] = deque()
         self._given = 0  # How many parts the first has started in this turn.
         self._will_sweep = False
+        self._must_purge = False
 
     def join(self, gathering: Gathering) -> None:
         if not gathering.in_line:
@@ -65,8 +67,12 @@ class PartsLine(Backlog):
         self.has_turn = bool(self._waiting)
         return part
 
-    def sweep_soon(self) -> None:
-        """Cancels the calls of dead parts. That looks at every call, so records that fail together share one look."""
+    def sweep_soon(self, parts: list[Job]) -> None:
+        """Cancels parts that are dead. That looks at every call, so records that fail together share one look.
+
+        A purge looks at every job that waits, so parts in a line that moves are left to pass their turns on.
+        """
+        self._must_purge = self._must_purge or any(part.waits_for not in _MOVING for part in parts)
         if not self._will_sweep:
             self._will_sweep = True
             self._limits.loop.call_soon(self._sweep)
@@ -74,7 +80,9 @@ class PartsLine(Backlog):
     def _sweep(self) -> None:
         self._will_sweep = False
         self._runners.interrupt_dead()
-        self._limits.purge()
+        if self._must_purge:
+            self._must_purge = False
+            self._limits.purge()
 
 
 class Gathering(Owner):
@@ -149,6 +157,8 @@ class Gathering(Owner):
 
     def may_start(self, job: Job) -> bool:
         if self.closed:
+            if job.operator is not None:
+                job.operator.withdraw(job)
             return False
         if self._dues:
             self._dues.pop(job, None)
@@ -197,7 +207,7 @@ class Gathering(Owner):
             for part in self.live:
                 self._line.retry_timers.cancel(part)
             if len(self.live) > 1:
-                self._line.sweep_soon()
+                self._line.sweep_soon(list(self.live))
         self.end(job)
         return SUSPENDED
 

@@ -308,3 +308,12 @@ async def test_records_are_split_only_while_the_buffer_has_room():
         assert len(splits) < 10
         await harness.advance(40)
         assert len(outputs(harness)) == 40
+
+
+@pytest.mark.parametrize("limit", [{"concurrency": 1}, {"rate": Limit(1, per=1)}])
+async def test_cancelled_parts_that_wait_at_the_gate_delay_no_other_record(limit):
+    spy = Spy(only({0}, Reject("no")), seconds=0.5)
+    async with Harness(gathering(spy, lambda value: range(100) if value == 1 else [-1], **limit)) as harness:
+        await send_all(harness, [1, 2])
+        await harness.advance(2)
+        assert (spy.values, outputs(harness)) == ([0, -1], [[2, [-1]]])
