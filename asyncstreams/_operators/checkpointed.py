@@ -29,6 +29,7 @@ class _Asked(Item):
         super().__init__(item.value, item.key, item.key_codec, item.timestamp, item.headers, item.path)
         self.original = item
         self.slot = slot
+        self.has_waited = False  # For the commit of its result. Its record's other parts may have stored more since.
 
 
 class _Around(Operator):
@@ -112,8 +113,9 @@ class _Release(_Around):
         owner = self.step.parts(job)[0]
         rows: TaskCheckpoints = owner.task.checkpoints
         record = rows.of(owner)
-        job.underway = not rows.is_durable(record)
+        job.underway = not (item.has_waited or rows.is_durable(record))
         if job.underway:
+            item.has_waited = True
             rows.after_commit(record, job)
             return SUSPENDED
         following = self.next
