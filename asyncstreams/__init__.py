@@ -12,6 +12,7 @@ __all__ = [
     "AsyncStreamsError",
     "Breaker",
     "BrokerError",
+    "Calendar",
     "Clients",
     "Context",
     "Controls",
@@ -20,6 +21,7 @@ __all__ = [
     "GroupedTable",
     "Hopping",
     "Limit",
+    "MapStore",
     "NotLocal",
     "Record",
     "RecordError",
@@ -43,6 +45,7 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from asyncstreams._api.calendar import Calendar
     from asyncstreams._api.context import Context
     from asyncstreams._api.errors import (
         AsyncStreamsError,
@@ -54,7 +57,7 @@ if _typing.TYPE_CHECKING:
         UsageError,
     )
     from asyncstreams._api.record import DeadLetter, Record, Timer, Windowed
-    from asyncstreams._api.store import Store
+    from asyncstreams._api.store import MapStore, Store
     from asyncstreams._api.windows import Hopping, Session, Sliding, Tumbling
     from asyncstreams._app import App
     from asyncstreams._broker.kafka import Clients
@@ -84,7 +87,8 @@ else:
         "_calls.policies": ("Breaker", "Limit", "Retry"),
         "_api.record": ("DeadLetter", "Record", "Timer", "Windowed"),
         "_calls.resource": ("Resource", "resource"),
-        "_api.store": ("Store",),
+        "_api.store": ("MapStore", "Store"),
+        "_api.calendar": ("Calendar",),
         "_api.windows": ("Hopping", "Session", "Sliding", "Tumbling"),
     }
 

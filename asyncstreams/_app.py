@@ -13,7 +13,7 @@ from typing import Any, TypeVar, overload
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._api.record import DeadLetter, GivenHeaders, Windowed
-from asyncstreams._api.store import Store
+from asyncstreams._api.store import MapStore, Store
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._config.extras import require
 from asyncstreams._config.settings import Settings
@@ -55,12 +55,14 @@ class App:
     @overload
     async def get(self, store_or_table: Store[V], key: Any) -> V | None: ...
     @overload
+    async def get(self, store_or_table: MapStore[K, V], key: Any) -> dict[K, V]: ...
+    @overload
     async def get(self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K) -> V | None: ...
     @overload
     async def get(self, store_or_table: WindowedTable[K, V], key: K) -> list[Windowed[V]]: ...
     async def get(self, store_or_table: Any, key: Any) -> Any:
         """The key's committed value, or its open windows. Raises `NotLocal` unless this worker has the key."""
-        if isinstance(store_or_table, Store):
+        if isinstance(store_or_table, Store | MapStore):
             return await look_up(self._worker, store_or_table._name, key, is_global=False)
         node = getattr(getattr(store_or_table, "_place", None), "node", None)
         if node is None or (not hasattr(store_or_table, "changes") and node.kind != "global_table"):

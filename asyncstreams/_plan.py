@@ -20,6 +20,7 @@ class Stored(NamedTuple):
     name: str
     shape: str  # What the rows mean. A deploy may change only the grace in it.
     expires: bool = False
+    is_map: bool = False  # Whether a key may have any number of rows.
 
 
 class Tenancy(NamedTuple):

@@ -10,9 +10,10 @@ from typing_extensions import TypeVar
 
 from asyncstreams._api.durations import Duration
 from asyncstreams._api.record import GivenHeaders
-from asyncstreams._api.store import Store
+from asyncstreams._api.store import MapStore, Store
 
 Out = TypeVar("Out", default=Any)
+K = TypeVar("K")
 T = TypeVar("T")
 D = TypeVar("D")
 P = ParamSpec("P")
@@ -38,6 +39,35 @@ class KeyValue(ABC, Generic[T]):
 
     @abstractmethod
     def delete(self) -> None: ...
+
+
+class KeyMap(ABC, Generic[K, T]):
+    """One map store's entries for the current key."""
+
+    __slots__ = ()
+
+    @overload
+    def get(self, key: K) -> T | None: ...
+    @overload
+    def get(self, key: K, default: T) -> T: ...
+    @overload
+    def get(self, key: K, default: D) -> T | D: ...
+    @abstractmethod
+    def get(self, key: K, default: Any = None) -> Any:
+        """A fresh copy of the entry's value. Changing it changes nothing until `set`."""
+
+    @abstractmethod
+    def set(self, key: K, value: T) -> None: ...
+
+    @abstractmethod
+    def delete(self, key: K) -> None: ...
+
+    @abstractmethod
+    def items(self) -> list[tuple[K, T]]:
+        """A copy of every entry, in the order of the keys' encoded bytes."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
 
 
 class Context(ABC, Generic[Out]):
@@ -71,8 +101,12 @@ class Context(ABC, Generic[Out]):
     ) -> None:
         """Writes one record at once, with the input's key by default. It stays if the attempt fails afterwards."""
 
-    @abstractmethod
+    @overload
     def state(self, store: Store[T]) -> KeyValue[T]: ...
+    @overload
+    def state(self, store: MapStore[K, T]) -> KeyMap[K, T]: ...
+    @abstractmethod
+    def state(self, store: Any) -> Any: ...
 
     @abstractmethod
     def schedule(

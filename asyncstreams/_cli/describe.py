@@ -102,7 +102,7 @@ def _edges(node: Node) -> Iterator[tuple[str, Node]]:
 def _port_name(node: Node, number: int) -> str:
     if node.kind == "branch":
         return "else" if number == len(node.ports) - 1 else f"case {number + 1}"
-    return ("changes", "final", "late")[number] if len(node.ports) == 3 else ""
+    return ("changes", "final", "late", "changes and withdrawals")[number] if len(node.ports) == 4 else ""
 
 
 def _title(node: Node) -> str:

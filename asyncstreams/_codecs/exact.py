@@ -8,6 +8,7 @@ warning, because programs rely on that.
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -32,9 +33,9 @@ def exact_codec(annotation: Any, topic: str, what: str, *, is_key: bool = False)
     return Codec(codec.name, codec.decode, checked, nullable=codec.nullable)
 
 
-def state_codec(annotation: Any, topic: str, store: str) -> "StateCodec":
+def state_codec(annotation: Any, topic: str, store: str, upgrade: Callable[[bytes], Any] | None = None) -> "StateCodec":
     """The codec of what a store, total, window or join keeps."""
-    codec = StateCodec(exact_codec(annotation, topic, f"The value for {store}"), store)
+    codec = StateCodec(exact_codec(annotation, topic, f"The value for {store}"), store, upgrade)
     parts = take_apart(annotation)
     codec.holds_ints = parts.serde is None and parts.constrained is int
     return codec
@@ -43,10 +44,11 @@ def state_codec(annotation: Any, topic: str, store: str) -> "StateCodec":
 class StateCodec(Codec):
     """Stored bytes that do not decode are no fault of the record that needs them, so they stop the app."""
 
-    __slots__ = ("_store", "holds_ints")
+    __slots__ = ("_store", "_upgrade", "holds_ints")
 
-    def __init__(self, codec: Codec, store: str) -> None:
+    def __init__(self, codec: Codec, store: str, upgrade: Callable[[bytes], Any] | None = None) -> None:
         self._store = store
+        self._upgrade = upgrade
         super().__init__(codec.name, self._blaming_store(codec), codec.encode, nullable=codec.nullable)
         self.quick_decode = codec.quick_decode
         self.holds_ints = False  # Whether an `int` is written as JSON, and needs no check.
@@ -61,9 +63,23 @@ class StateCodec(Codec):
             try:
                 return codec.decode(data)
             except Exception as error:
-                raise self._unreadable(reason(error)) from None
+                if self._upgrade is None:
+                    raise self._unreadable(reason(error)) from None
+            return self._upgraded(codec, self._upgrade, data)
 
         return decode
+
+    def _upgraded(self, codec: Codec, upgrade: Callable[[bytes], Any], data: bytes) -> Any:
+        """The value as it would come back if it were stored, so that one of another type never reaches a handler."""
+        try:
+            if (value := upgrade(data)) is None:
+                raise ValueError("it returned None. Is a `return` missing?")
+            return codec.decode(codec.encode(value))
+        except Exception as error:
+            raise Unreadable(
+                f"The state in {self._store} is no {self.name}, and its upgrade= failed. Nothing is lost: fix that "
+                f"function, and start the app again. {type(error).__name__}: {reason(error)}"
+            ) from error
 
     def _unreadable(self, why: str) -> Unreadable:
         return Unreadable(

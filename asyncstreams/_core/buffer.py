@@ -63,7 +63,7 @@ class BufferShare:
         pinned = 0
         if (state := job.state) is not None:
             if not state.users:
-                state.pinned = pinned = state.size - KEY_COST if job.buffered else 0
+                state.pinned = pinned = state.size - KEY_COST if job.buffered and not state.resident else 0
             state.users += 1
         self._count(int(job.buffered), job.size if job.buffered else 0, pinned, 0)
 

@@ -278,6 +278,8 @@ class Task(Owner):
         self.life.move(Phase.CLOSED)
         self._finishing = False
         self.buffer.close()
+        if self.cache is not None:
+            self.cache.close()
         self._ready.clear()
         self._crowded.clear()
         self._queued = 0

@@ -38,7 +38,7 @@ class Grouping:
         label = stored_name(name, f"The name of {kind}")
         require_plain(subtract, f"subtract of {label}")
         node = self._place.node
-        total = partial(tables.own_codec, label, accumulator.type)
+        total = partial(tables.own_codec, label, accumulator.type, upgrade=accumulator.upgrade)
         spec = TableSpec(label, partial(group_codec, label, total), is_total=True)
         build = partial(GroupTotal, of=self._of, total=total, accumulator=accumulator, subtract=subtract)
         place = tables.add_table(self._place, kind, spec, f"group {kind} of {node.name}", build, accumulator.type)

@@ -81,7 +81,7 @@ def _ways_to(merge: Node, output: Output, parents: Mapping[Node, list[Output]]) 
         windowed = node.kind in _FOLDS and node.timed
         if way not in found and node.kind not in _NAMED_IN_IDS and (not windowed or port == LATE):
             repartitioned = way.repartitioned or node.kind == "key_by"
-            certain = way.certain and not windowed and node.kind not in ("filter", "branch")
+            certain = way.certain and not windowed and node.kind not in ("filter", "branch", "distinct")
             waiting += [_Way(parent, node, repartitioned, certain) for parent in parents[node]]
         found.add(way)
     return found

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, Unpack, overload
+from typing import Any, Generic, Literal, Optional, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
+from asyncstreams._api.calendar import Calendar
 from asyncstreams._api.context import Context
 from asyncstreams._api.durations import Duration, seconds
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import GivenHeaders, Record, Timer, Windowed, header_pairs
-from asyncstreams._api.store import Store
+from asyncstreams._api.store import MapStore, Store
 from asyncstreams._api.windows import Hopping, Session, Sliding
 from asyncstreams._calls.policies import StepOptions
 from asyncstreams._codecs import admits_none
 from asyncstreams._config.settings import one_of, positive, topic_name
-from asyncstreams._graph import accumulators, groups, hints, joins, parts, tables
+from asyncstreams._graph import accumulators, groups, hints, joins, keeping, parts, tables
 from asyncstreams._graph.builder import (
     Place,
     Rekeying,
@@ -33,7 +34,7 @@ from asyncstreams._operators.functions import is_async
 from asyncstreams._operators.process import Process
 from asyncstreams._operators.sinks import Sink
 from asyncstreams._operators.tables import Accumulator
-from asyncstreams._operators.windows import CHANGES, FINAL, LATE, Shape, build_windows, final_delay
+from asyncstreams._operators.windows import CHANGES, FINAL, LATE, WITHDRAWING, Shape, build_windows, final_delay
 from asyncstreams._plan import UNKNOWN, Stored
 
 K = TypeVar("K", default=Any)
@@ -134,6 +135,10 @@ class Stream(Generic[K, V]):
         """
         return Stream(parts.gather(self._place, split, fn, options))
 
+    def distinct(self, by: Callable[[V], object] | None = None, *, within: Duration, name: str) -> Stream[K, V]:
+        """Drops a record whose `by(value)`, or whole value, its key has seen less than `within` away in event time."""
+        return Stream(keeping.distinct(self._place, by, within, name))
+
     def records(self) -> Stream[K, Record[K, V]]:
         """The same stream with each value wrapped in its `Record`."""
         return Stream(self._place.then(self._place.graph.add("records", "records", steps.Records), UNKNOWN))
@@ -141,14 +146,14 @@ class Stream(Generic[K, V]):
     def process(
         self,
         fn: Callable[[Record[K, V], Context[R]], object],
-        stores: Iterable[Store[Any]] = (),
+        stores: Iterable[Store[Any] | MapStore[Any, Any]] = (),
         on_timer: Callable[[Timer[K], Context[R]], object] | None = None,
         **options: Unpack[StepOptions],
     ) -> Stream[K, R]:
         """Calls `fn(record, ctx)`, which emits values, uses `stores` and sets timers through `ctx`."""
         listed = list(stores) if isinstance(stores, Iterable) else [None]
-        if not all(isinstance(store, Store) for store in listed):
-            raise UsageError(f"stores= takes a list of Store objects, not {stores!r}.")
+        if not all(isinstance(store, Store | MapStore) for store in listed):
+            raise UsageError(f"stores= takes a list of Store objects or MapStore objects, not {stores!r}.")
         if on_timer is not None and not (callable(on_timer) and "name" in options):
             raise UsageError("on_timer= takes a function, and needs name= too, since timers are stored under it.")
         kept = [store for store in listed if store]
@@ -161,7 +166,7 @@ class Stream(Generic[K, V]):
         )
         node = place.node
         for store in kept:
-            place.graph.store(node, Stored(store._name, "store", expires=store._ttl is not None), store)
+            keeping.add_store(place, store)
         if on_timer:
             check_pool(node.name, on_timer, node.policy)
             refuse_generator(node.name, on_timer)
@@ -270,18 +275,32 @@ class Stream(Generic[K, V]):
     def count(self, *, name: str) -> Table[K, int]:
         return self._table("count", name, accumulators.counting())
 
-    def reduce(self, fn: Callable[[V, V], V], *, name: str, value: TypeForm[V] = UNKNOWN) -> Table[K, V]:
-        return self._table("reduce", name, accumulators.reducing(self._place, name, fn, value))
+    def reduce(
+        self,
+        fn: Callable[[V, V], V],
+        *,
+        name: str,
+        value: TypeForm[V] = UNKNOWN,
+        upgrade: Callable[[bytes], V] | None = None,
+    ) -> Table[K, V]:
+        return self._table("reduce", name, accumulators.reducing(self._place, name, fn, value, upgrade))
 
     def aggregate(
-        self, factory: Callable[[], R], add: Callable[[R, V], R], *, name: str, value: TypeForm[R] = UNKNOWN
+        self,
+        factory: Callable[[], R],
+        add: Callable[[R, V], R],
+        *,
+        name: str,
+        value: TypeForm[R] = UNKNOWN,
+        upgrade: Callable[[bytes], R] | None = None,
     ) -> Table[K, R]:
         """Starts each key at `factory()`, and folds its values in with `add(total, value)`."""
-        return self._table("aggregate", name, accumulators.aggregating(name, factory, add, value))
+        return self._table("aggregate", name, accumulators.aggregating(name, factory, add, value, upgrade))
 
-    def window(self, shape: Hopping | Sliding | Session) -> WindowedStream[K, V]:
-        if not isinstance(shape, Hopping | Sliding | Session):
-            raise UsageError(f"window takes Tumbling(...), Hopping(...), Sliding(...) or Session(...), not {shape!r}.")
+    def window(self, shape: Hopping | Calendar | Sliding | Session) -> WindowedStream[K, V]:
+        if not isinstance(shape, Shape):
+            shapes = "Tumbling(...), Hopping(...), Calendar(...), Sliding(...) or Session(...)"
+            raise UsageError(f"window takes {shapes}, not {shape!r}.")
         return WindowedStream(self._place, shape)
 
     def join(
@@ -387,9 +406,10 @@ class GroupedTable(Generic[K, V]):
         *,
         name: str,
         value: TypeForm[A] = UNKNOWN,
+        upgrade: Callable[[bytes], A] | None = None,
     ) -> Table[K, A]:
         """Starts each group at `factory()`. `subtract(total, value)` must undo `add(total, value)`, in any order."""
-        accumulator = accumulators.aggregating(name, factory, add, value)
+        accumulator = accumulators.aggregating(name, factory, add, value, upgrade)
         return Table(self._grouping.add("aggregate", name, accumulator, subtract))
 
 
@@ -403,12 +423,24 @@ class GlobalTable(Generic[K, V]):
 class WindowedTable(Generic[K, V]):
     """A total for each window of each key."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, withdrawing: Place | None = None) -> None:
         self._place = place
+        self._withdrawing = withdrawing
 
-    def changes(self) -> Stream[K, Windowed[V]]:
-        """A window's total each time that a record changes it."""
-        return Stream(self._place._replace(port=CHANGES))
+    @overload
+    def changes(self, *, withdraw: Literal[False] = ...) -> Stream[K, Windowed[V]]: ...
+    @overload
+    def changes(self, *, withdraw: bool) -> Stream[K, Windowed[V | None]]: ...
+    def changes(self, *, withdraw: bool = False) -> Stream[K, Any]:
+        """A window's total each time that a record changes it.
+
+        With `withdraw`, each session that the record replaces with a longer one comes first, with the value None.
+        """
+        if not withdraw:
+            return Stream(self._place._replace(port=CHANGES))
+        if self._withdrawing is None:
+            raise UsageError(f"withdraw= is for sessions. The windows of {self._place.node.name} keep their bounds.")
+        return Stream(self._withdrawing)
 
     def final(self) -> Stream[K, Windowed[V]]:
         """Each window's total, once, when it closes."""
@@ -425,8 +457,15 @@ class WindowedStream(Generic[K, V]):
     def count(self, *, name: str) -> WindowedTable[K, int]:
         return self._add("count", name, accumulators.counting())
 
-    def reduce(self, fn: Callable[[V, V], V], *, name: str, value: TypeForm[V] = UNKNOWN) -> WindowedTable[K, V]:
-        return self._add("reduce", name, accumulators.reducing(self._place, name, fn, value))
+    def reduce(
+        self,
+        fn: Callable[[V, V], V],
+        *,
+        name: str,
+        value: TypeForm[V] = UNKNOWN,
+        upgrade: Callable[[bytes], V] | None = None,
+    ) -> WindowedTable[K, V]:
+        return self._add("reduce", name, accumulators.reducing(self._place, name, fn, value, upgrade))
 
     def aggregate(
         self,
@@ -436,11 +475,12 @@ class WindowedStream(Generic[K, V]):
         name: str,
         merge: Callable[[A, A], A] | None = None,
         value: TypeForm[A] = UNKNOWN,
+        upgrade: Callable[[bytes], A] | None = None,
     ) -> WindowedTable[K, A]:
         """Starts each window at `factory()`, and folds with `add(total, value)`. Sessions also need `merge`."""
         if isinstance(self._shape, Session):
             require_plain(merge, f"Sessions can grow together, so merge= of {name}")
-        accumulator = accumulators.aggregating(name, factory, add, value)
+        accumulator = accumulators.aggregating(name, factory, add, value, upgrade)
         accumulator.merge = merge
         return self._add("aggregate", name, accumulator)
 
@@ -457,11 +497,16 @@ class WindowedStream(Generic[K, V]):
         build = partial(build_windows, accumulator=accumulator, shape=self._shape)
         generic: Any = Windowed
         place = self._place.keeping(kind, name, self._shape._shape, build, generic[accumulator.type])
-        place.node.ports, place.node.timed, place.node.delays = [[], [], []], True, {FINAL: final_delay(self._shape)}
+        place.node.ports = [[], [], [], []]
+        place.node.timed = True
+        place.node.delays = {FINAL: final_delay(self._shape)}
         if self._first is None:
             self._first = place
             self._connect_late()
-        return WindowedTable(place)
+        if not isinstance(self._shape, Session):
+            return WindowedTable(place)
+        withdrawable = generic[Optional[accumulator.type]]  # noqa: UP045
+        return WindowedTable(place, place._replace(port=WITHDRAWING, value=withdrawable))
 
     def _connect_late(self) -> None:
         if self._first and self._late:

@@ -44,9 +44,11 @@ def add_table(
     return place
 
 
-def own_codec(name: str, value: Any, context: OperatorContext) -> StateCodec:
+def own_codec(
+    name: str, value: Any, context: OperatorContext, upgrade: Callable[[bytes], Any] | None = None
+) -> StateCodec:
     """That of a table which encodes its values itself."""
-    return state_codec(value, names.changelog(context.settings.group, name), name)
+    return state_codec(value, names.changelog(context.settings.group, name), name, upgrade)
 
 
 def from_topic(source: Place, entry: Input, name: object, value: Any, ttl: object, history: object) -> Place:
@@ -60,7 +62,7 @@ def from_topic(source: Place, entry: Input, name: object, value: Any, ttl: objec
 
 def from_totals(stream: Place, kind: str, name: object, accumulator: Accumulator) -> Place:
     label = stored_name(name, f"The name of {kind}")
-    spec = TableSpec(label, partial(own_codec, label, accumulator.type), is_total=True)
+    spec = TableSpec(label, partial(own_codec, label, accumulator.type, upgrade=accumulator.upgrade), is_total=True)
     return add_table(stream, kind, spec, "aggregate", partial(Aggregate, accumulator=accumulator), accumulator.type)
 
 

@@ -15,6 +15,7 @@ from asyncstreams._operators.warnings import Warnings
 from asyncstreams._plan import Node, Stage
 from asyncstreams._state.global_store import GlobalStore
 from asyncstreams._state.keyed import StoreInfo
+from asyncstreams._state.large_keys import LargeKeys
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class OperatorContext:
     global_stores: Mapping[Node, GlobalStore]
     runners: Runners
     limits: SharedLimits
+    large_keys: LargeKeys
     pools: ExitStack  # Closed when the worker ends.
 
     @property

@@ -13,7 +13,7 @@ from asyncstreams._api.context import Context, KeyValue
 from asyncstreams._api.durations import MAX_TIME, epoch_ms, looks_like_seconds, milliseconds, utc
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import Timer, header_pairs
-from asyncstreams._api.store import Store
+from asyncstreams._api.store import MapStore, Store
 from asyncstreams._calls.checkpoints import HandlerCheckpoints, Request, enclosing
 from asyncstreams._codecs import detached, state_codec
 from asyncstreams._core.job import Item, Job, Operator
@@ -23,6 +23,7 @@ from asyncstreams._formats.checkpoints import nested
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, WALL, Row
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.live import LiveRecord
+from asyncstreams._operators.maps import BoundMap, LiveMap
 from asyncstreams._operators.remote import run_remotely, snapshot
 from asyncstreams._operators.routes import OwnKey
 from asyncstreams._operators.stateful import check_size, state_of, write
@@ -36,7 +37,7 @@ log = logging.getLogger("asyncstreams")
 class BoundStore:
     def __init__(self, declared: Store[Any], store: StoreInfo) -> None:
         self.store = store
-        self.codec = StoredValues(state_codec(declared._type, store.topic, declared._name))
+        self.codec = StoredValues(state_codec(declared._type, store.topic, declared._name, declared._upgrade))
         self.ttl = None if declared._ttl is None else max(1, round(declared._ttl * 1000))
 
     def read(self, found: dict[bytes, Row], time: int) -> Any:
@@ -49,7 +50,7 @@ class Process(Step):
         self,
         context: OperatorContext,
         function: Callable[..., Any],
-        stores: Sequence[Store[Any]],
+        stores: Sequence[Store[Any] | MapStore[Any, Any]],
         twin: "Process | None" = None,
     ) -> None:
         remote = context.node.policy.run_in == "process"
@@ -57,7 +58,13 @@ class Process(Step):
         self.expands = True
         self._remote = remote
         self.first_branch = self.tag + b"0"
-        self.stores = {declared: BoundStore(declared, context.stores[declared._name]) for declared in stores}
+        self.stores: dict[Store[Any], BoundStore] = {}
+        self.maps: dict[MapStore[Any, Any], BoundMap] = {}
+        for declared in stores:
+            if isinstance(declared, MapStore):
+                self.maps[declared] = BoundMap(declared, context.stores[declared._name], context.large_keys)
+            else:
+                self.stores[declared] = BoundStore(declared, context.stores[declared._name])
         self.timers = (
             context.stores.get(self.name) if any(each.shape == "timers" for each in context.node.stores) else None
         )
@@ -76,7 +83,7 @@ class Process(Step):
 
     def with_timers(self, context: OperatorContext, on_timer: Callable[..., Any] | None) -> "Process":
         if on_timer and self.timers:
-            self.on_timer = self.timers.on_due = OnTimer(context, on_timer, list(self.stores), self)
+            self.on_timer = self.timers.on_due = OnTimer(context, on_timer, [*self.stores, *self.maps], self)
             if self.on_timer.lines is not None:
                 self.on_timer.lines.key = None  # A timer has no value to tell its bucket by.
         return self
@@ -100,7 +107,7 @@ class Process(Step):
     def recover_since(self, job: Job, error: BaseException, began: float) -> Operator | None:
         context = job.context
         if isinstance(context, LiveContext):
-            context._open = False
+            context._close()
             job.context = None
             if context._unreadable is not None:  # No retry can help, whatever the handler made of the error.
                 return job.task.give_up(job, self, context._unreadable, job.attempt)
@@ -112,7 +119,7 @@ class Process(Step):
             result._replay(context, self.stores)
         if context._unreadable is not None:  # The handler caught it, and went on without the key's state.
             raise context._unreadable
-        context._open = False
+        context._close()
         job.context = None
         if context._writes:
             state = state_of(job)
@@ -149,6 +156,7 @@ class LiveContext(Context[Any]):
         self._item = item
         self._emitted: list[Item] = []
         self._writes: dict[bytes, tuple[StoreInfo, Row | None]] = {}
+        self._maps: dict[BoundMap, LiveMap] | None = None
         self._open = True
         self._uses: dict[str, int] | None = None  # Of each checkpoint's name.
         self._unreadable: Unreadable | None = None
@@ -178,8 +186,10 @@ class LiveContext(Context[Any]):
             key = OwnKey(self._item.key, self._item.key_codec)
         return self._step.send(self._job, topic, value, key, timestamp, headers)
 
-    def state(self, store: Any) -> KeyValue[Any]:
+    def state(self, store: Any) -> Any:
         try:
+            if self._step.maps and isinstance(store, MapStore):
+                return self._map(self._step.maps[store])
             return _LiveValue(self, self._step.stores[store])
         except (KeyError, TypeError):
             raise UsageError(f"Step {self._step.name} uses {store!r}. Add it to process(..., stores=[...]).") from None
@@ -223,6 +233,14 @@ class LiveContext(Context[Any]):
         request = Request(self, self._step.name, name, full_name, uses, args[1], args[2:], kwargs)
         return checkpoints.start(self._job, self._item.path, request)
 
+    def _map(self, bound: BoundMap) -> LiveMap:
+        """There is one for each store, since it counts what the attempt has added."""
+        if self._maps is None:
+            self._maps = {}
+        if bound not in self._maps:
+            self._maps[bound] = LiveMap(self, self._job, self._item.timestamp, bound)
+        return self._maps[bound]
+
     def _require_changeable(self) -> None:
         if not self._open:
             raise self._closed()
@@ -231,6 +249,10 @@ class LiveContext(Context[Any]):
                 f"{outer} emits, or changes state or a timer. That would be lost whenever its stored result is used. "
                 "Return what is needed, and make the change in the handler."
             )
+
+    def _close(self) -> None:
+        self._open = False
+        self._maps = None  # They refer back to it, which would leave work for the garbage collector.
 
     def _require_open(self) -> None:
         if not self._open:

@@ -37,7 +37,7 @@ class RemoteContext(Context[Any]):
     def send(self, topic: str, value: Any, key: Any = ..., *, timestamp: Any = None, headers: Any = None) -> NoReturn:
         raise UsageError("ctx.send needs the event loop, which a step with run_in='process' lacks. Use ctx.emit.")
 
-    def state(self, store: Store[Any]) -> KeyValue[Any]:
+    def state(self, store: Any) -> Any:
         if store._name not in self._values:
             raise UsageError(f"The step uses {store!r}. Add it to process(..., stores=[...]).")
         return _RemoteValue(self, store._name)

@@ -26,12 +26,14 @@ class Accumulator:
         merge: Callable[[Any, Any], Any] | None,
         type: Any,
         reads_values: bool = True,
+        upgrade: Callable[[bytes], Any] | None = None,
     ) -> None:
         self.start = start
         self.add = add
         self.merge = merge
         self.type = type
         self.reads_values = reads_values
+        self.upgrade = upgrade
 
     def own(self, value: Any) -> Any:
         """The value for one of several totals. `add` may change it, or make it a part of the total."""

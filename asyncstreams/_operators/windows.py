@@ -1,15 +1,16 @@
 """Windowed aggregates. A window is a row that falls due when it closes.
 
-The three shapes differ in which rows a record goes into. Each has three outputs: every change, the final
-result, and the records that came too late for any window.
+The shapes differ in which rows a record goes into. Each has three outputs: every change, the final result, and the
+records that came too late for any window. Sessions have a fourth, whose changes also withdraw the sessions that go.
 """
 
 from typing import Any, Final
 
+from asyncstreams._api.calendar import Calendar
 from asyncstreams._api.durations import utc
 from asyncstreams._api.record import Windowed
 from asyncstreams._api.windows import Hopping, Session, Sliding
-from asyncstreams._codecs import state_codec
+from asyncstreams._codecs import detached, state_codec
 from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._formats import names
 from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, number_at, ordered
@@ -19,9 +20,10 @@ from asyncstreams._operators.tables import Accumulator
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.values import StoredValues
 
-CHANGES, FINAL, LATE = range(3)
+CHANGES, FINAL, LATE, WITHDRAWING = range(4)
 _WINDOWS_KEPT: Final = 16_384
-Shape = Hopping | Sliding | Session
+_HOUR: Final = 3_600_000
+Shape = Hopping | Calendar | Sliding | Session
 
 
 class Windows(Expiring):
@@ -31,7 +33,7 @@ class Windows(Expiring):
 
     def __init__(self, context: OperatorContext, accumulator: Accumulator) -> None:
         super().__init__(context)
-        self.codec = StoredValues(state_codec(accumulator.type, self.store.topic, self.store.name))
+        self.codec = StoredValues(state_codec(accumulator.type, self.store.topic, self.store.name, accumulator.upgrade))
         self.accumulator = accumulator
         self.final: Operator | None = None
         self.too_late: Operator | None = None
@@ -67,6 +69,12 @@ class Windows(Expiring):
         for start, end, total in windows if self.next else ():
             job.fork(self.next, item.child(Windowed(utc(start), utc(end), total), b"%s%d" % (self.tag, start)))
 
+    def add(self, job: Job, value: Any, state: KeyState, window: "_Window") -> Any:
+        row = state.get(window.slot)
+        total = self.accumulator.fold(self.codec, None if row is None else row[0], value)
+        write(job, state, self.store, window.slot, (self.dump(total), EVENT, window.due))
+        return Windowed(window.start, window.end, total)
+
     def dump(self, total: Any) -> bytes:
         if total is None:
             raise ValueError("A window's total cannot be None. Is a `return` missing?")
@@ -74,7 +82,7 @@ class Windows(Expiring):
 
 
 class _Window:
-    """What is the same for every record of one hopping window."""
+    """What is the same for every record of one hopping or calendar window."""
 
     def __init__(self, windows: Windows, start: int, end: int, grace: int) -> None:
         self.slot = windows.prefix + ordered(end)
@@ -105,13 +113,13 @@ class HoppingWindows(Windows):
             return self.miss(job, item)
         if size == step:
             window = self._window(last)
-            item.value = self._add(job, item.value, state, window)
+            item.value = self.add(job, item.value, state, window)
             item.path += window.branch
             return self.next
         before = max(closed, timestamp - size, -1)
         starts = range(before - before % step + step, last + 1, step)
         windows = [self._window(start) for start in starts]
-        changes = [self._add(job, self.accumulator.own(item.value), state, window) for window in windows]
+        changes = [self.add(job, self.accumulator.own(item.value), state, window) for window in windows]
         for window, change in zip(windows, changes, strict=True):
             job.fork(self.next, item.child(change, window.branch))
         return None
@@ -128,11 +136,41 @@ class HoppingWindows(Windows):
             window = self._windows[start] = _Window(self, start, start + self._size, self._grace)
         return window
 
-    def _add(self, job: Job, value: Any, state: KeyState, window: _Window) -> Any:
-        row = state.get(window.slot)
-        total = self.accumulator.fold(self.codec, None if row is None else row[0], value)
-        write(job, state, self.store, window.slot, (self.dump(total), EVENT, window.due))
-        return Windowed(window.start, window.end, total)
+
+class CalendarWindows(Windows):
+    """The sub is the end and then the start, so a stored window keeps its bounds if its zone's rules change."""
+
+    before_end = 1
+
+    def __init__(self, context: OperatorContext, accumulator: Accumulator, shape: Calendar) -> None:
+        super().__init__(context, accumulator)
+        self._shape = shape
+        self._by_hour: dict[int, tuple[int, int, _Window]] = {}  # The window last met in that hour, and its bounds.
+
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        window = self._window(item.timestamp)
+        stamp = self.closed_by(job, item, job.stamp) if self.store.raised else job.stamp
+        if window.due <= stamp:
+            return self.miss(job, item)
+        item.value = self.add(job, item.value, state, window)
+        item.path += window.branch
+        return self.next
+
+    def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes]:
+        return number_at(slot, len(self.prefix) + 8), number_at(slot, len(self.prefix)), row[0]
+
+    def _window(self, timestamp: int) -> _Window:
+        hour = timestamp // _HOUR
+        known = self._by_hour.get(hour)
+        if known is not None and known[0] <= timestamp < known[1]:
+            return known[2]
+        if len(self._by_hour) >= _WINDOWS_KEPT:
+            self._by_hour.clear()
+        start, end = self._shape._bounds(timestamp)
+        window = _Window(self, start, end, self._shape._grace)
+        window.slot += ordered(start)
+        self._by_hour[hour] = (start, end, window)
+        return window
 
 
 class SessionWindows(Windows):
@@ -142,6 +180,11 @@ class SessionWindows(Windows):
         super().__init__(context, accumulator)
         self._gap = shape._gap
         self._open_for = shape._gap + shape._grace + self.lag + 1
+        self._withdrawing: Operator | None = None
+
+    def connect(self, ports: list[Operator | None]) -> None:
+        super().connect(ports)
+        self._withdrawing = ports[WITHDRAWING]
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         start = end = timestamp = item.timestamp
@@ -164,6 +207,13 @@ class SessionWindows(Windows):
         row = (self.dump(total), EVENT, end + self._open_for)
         write(job, state, self.store, self.prefix + ordered(end) + ordered(start), row)
         self.changed(job, item, [(start, end, total)])
+        if self._withdrawing is not None:
+            replaced = [self.contents(slot, (data, EVENT, 0))[:2] for slot, data in touched]
+            changes: list[tuple[int, int, Any]] = [(*bounds, None) for bounds in replaced if bounds != (start, end)]
+            changes.append((start, end, total if self.next is None else detached(total)))
+            for first, last, value in changes:
+                branch = b"%s%d-%d" % (self.tag, first, last)
+                job.fork(self._withdrawing, item.child(Windowed(utc(first), utc(last), value), branch))
         return None
 
     def contents(self, slot: bytes, row: Row) -> tuple[int, int, bytes]:
@@ -252,6 +302,8 @@ class SlidingWindows(Windows):
 def build_windows(context: OperatorContext, accumulator: Accumulator, shape: Shape) -> Windows:
     if isinstance(shape, Hopping):
         return HoppingWindows(context, accumulator, shape)
+    if isinstance(shape, Calendar):
+        return CalendarWindows(context, accumulator, shape)
     if isinstance(shape, Sliding):
         return SlidingWindows(context, accumulator, shape)
     return SessionWindows(context, accumulator, shape)
@@ -259,6 +311,6 @@ def build_windows(context: OperatorContext, accumulator: Accumulator, shape: Sha
 
 def final_delay(shape: Shape) -> int:
     """How long later steps wait for a final result. Stored due times include it, so it must not change."""
-    if isinstance(shape, Hopping):
+    if isinstance(shape, Hopping | Calendar):
         return shape._grace
     return shape._grace + 1 + (shape._gap if isinstance(shape, Session) else 0)

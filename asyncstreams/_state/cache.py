@@ -12,13 +12,15 @@ from asyncstreams._broker.protocol import Outgoing
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import Row
 from asyncstreams._state.keyed import ROW_COST, KeyState, StoreInfo, Undo, split
+from asyncstreams._state.large_keys import Home, LargeKeys
 from asyncstreams._state.timer_index import TimerIndex
 
 Changes: TypeAlias = dict[tuple[bytes, bytes], Row | None]
 
 
-class StateCache:
+class StateCache(Home):
     def __init__(self, stores: Iterable[StoreInfo], *, empty: bool) -> None:
+        super().__init__()
         self.stores = {store.name.encode(): store for store in stores}
         self.keys: dict[bytes, KeyState] = {}
         self.complete = empty  # Whether every key that has state is in `keys`, so that a miss needs no read.
@@ -26,6 +28,7 @@ class StateCache:
         self.wall_timers = TimerIndex(complete=empty)
         self.budget = 1 << 20
         self.max_unsaved = self.budget
+        self.large_keys: LargeKeys | None = None  # Only if it has a map.
         self.size = 0
         self.unsaved = 0  # Bytes that the open commit keeps in memory.
         self._open: Changes = {}
@@ -54,6 +57,8 @@ class StateCache:
                 self.complete = False
                 return None
             state = self._adopt(KeyState(key))
+        if self.large_keys is not None and state is not None and state.maps is not None:
+            self.large_keys.use(self, state)
         return state
 
     def fill(self, keys: list[bytes], found: list[tuple[bytes, bytes, Row]]) -> None:
@@ -76,6 +81,8 @@ class StateCache:
             state.version = self._version
             self.unsaved += min(state.size, self.budget >> 4)
         self.unsaved += max(grown, 0)
+        if self.large_keys is not None and (state.maps is not None or state.resident):
+            self.large_keys.use(self, state)
 
     def note_dues(self, state: KeyState) -> bool:
         """Lists the key under its first due time on each clock. Says whether it has any."""
@@ -113,34 +120,50 @@ class StateCache:
         self.sealed = {}
         self._saved = self._version - 1
         self._evict_above = 0
-        if self.size > 2 * self.budget:  # Keys can grow with no new key coming in to cause a load.
+        if self.large_keys is not None:
+            self.large_keys.trim()
+        if self._evictable() > 2 * self.budget:  # Keys can grow with no new key coming in to cause a load.
             self.evict(())
 
     def evict(self, wanted: Collection[bytes]) -> None:
         """Drops the keys that came in first, down to three quarters of the budget."""
-        if self.size <= max(self.budget, self._evict_above):
+        size = self._evictable()
+        if size <= max(self.budget, self._evict_above):
             return
         self.complete = False
         kept = set(wanted)
         leaving = []
         for key, state in self.keys.items():
-            if state.version <= self._saved and not state.users and key not in kept:
+            if state.version <= self._saved and not state.users and not state.resident and key not in kept:
                 leaving.append(key)
                 self.size -= state.counted
-                if self.size <= self.budget * 3 // 4:
+                size -= state.counted
+                if size <= self.budget * 3 // 4:
                     break
         for key in leaving:
             del self.keys[key]
-        self._evict_above = self.size + self.budget // 4
+        self._evict_above = size + self.budget // 4
 
     def forget(self, keys: Iterable[bytes]) -> None:
         """Drops those of the keys that nothing needs, whatever the budget."""
         for key in keys:
-            state = self.keys.get(key)
-            if state is not None and state.version <= self._saved and not state.users:
-                self.complete = False
-                self.size -= state.counted
-                del self.keys[key]
+            self.forget_key(key)
+
+    def forget_key(self, key: bytes) -> None:
+        state = self.keys.get(key)
+        if state is not None and state.version <= self._saved and not state.users and not state.resident:
+            self.complete = False
+            self.size -= state.counted
+            del self.keys[key]
+
+    def close(self) -> None:
+        if self.large_keys is not None:
+            self.large_keys.leave(self)
+            self.large_keys = None
+
+    def _evictable(self) -> int:
+        """The bytes that count against the budget."""
+        return self.size - sum([state.counted for state in self.residents])
 
     def _note_change(self, state: KeyState, slot: bytes, row: Row | None) -> None:
         """What the key holds itself is newer than anything in `_open` under the same slot."""

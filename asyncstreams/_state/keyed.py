@@ -14,6 +14,8 @@ from asyncstreams._formats.rows import EVENT, WALL, Row
 # Rough sizes in memory, for the cache's budget.
 KEY_COST: Final = 200
 ROW_COST: Final = 130
+_ENTRY_COST: Final = 190
+_DUE_COST: Final = 110
 COLD: Final = b"\xff"
 
 
@@ -26,6 +28,7 @@ class StoreInfo:
         self.rank = rank  # Rows that fall due together are handled in this order.
         self.prefix = name.encode() + b"\0"
         self.cold = cold  # Whether rows with a sub stay on disk, and are not loaded with their key.
+        self.is_map = False  # Whether a key may have any number of rows, which are never scanned in order.
         self.limit = 0  # The most bytes of key, sub and value that the changelog takes.
         self.on_due: Any = None  # The operator that is given a row when it falls due. Without one it just goes.
         self.key_codec: Any = None
@@ -54,6 +57,8 @@ class KeyState:
     _slot: bytes = b""  # Of that row, or empty.
     _row: Row = (b"", 0, 0)
     _others: dict[bytes, Row] | None = None
+    # The rows of maps, by prefix. They are left out of `order`, where a write would cost more the more there are.
+    maps: dict[bytes, dict[bytes, Row]] | None = None
     order: list[bytes] | None = None  # The sorted slots, once something has scanned them.
     due: int = MAX_TIME  # No row falls due on the event clock before this.
     wall_due: int = MAX_TIME
@@ -67,6 +72,7 @@ class KeyState:
     noted_due: int = MAX_TIME  # `due` as the timer index was last told it.
     users: int = 0  # The unfinished jobs that hold it.
     pinned: int = 0  # What the buffer counts for it meanwhile.
+    resident: int = 0  # What `LargeKeys` counts for it.
 
     # Heaps of (due, rank, slot). An entry may be early or orphaned, so that moving a row's time on costs nothing.
     dues: _Dues | None = None
@@ -77,13 +83,26 @@ class KeyState:
 
     @property
     def rows(self) -> dict[bytes, Row]:
-        """A copy of all of them."""
+        """A copy of all of them, but for those of maps."""
         return ({self._slot: self._row} if self._slot else {}) | (self._others or {})
 
     def get(self, slot: bytes) -> Row | None:
         if slot == self._slot:
             return self._row
-        return None if self._others is None else self._others.get(slot)
+        row = None if self._others is None else self._others.get(slot)
+        if row is None and self.maps is not None:
+            entries = self.maps.get(slot[: slot.find(0) + 1])
+            return None if entries is None else entries.get(slot)
+        return row
+
+    def entries(self, store: StoreInfo) -> dict[bytes, Row]:
+        """A map's rows, to read."""
+        entries = None if self.maps is None else self.maps.get(store.prefix)
+        return {} if entries is None else entries
+
+    def entry_cost(self, slot: bytes, row: Row | None) -> int:
+        """While a key is being loaded, each of its rows has a copy of it."""
+        return 0 if row is None else _ENTRY_COST + len(self.key) + len(slot) + len(row[0]) + _DUE_COST * bool(row[1])
 
     def row(self, slot: bytes) -> Row:
         if (row := self.get(slot)) is None:
@@ -93,11 +112,12 @@ class KeyState:
     def put(self, store: StoreInfo, slot: bytes, row: Row | None) -> Row | None:
         """Sets or deletes a row, and returns what it replaced."""
         old = self.get(slot)
-        if row is None:
+        if store.is_map:
+            self._put_entry(store, slot, old, row)
+        elif row is None:
             if old is not None:
                 self._delete(slot, old)
-            return old
-        if old is None:
+        elif old is None:
             self._insert(slot, row)
         else:
             self.size += len(row[0]) - len(old[0])
@@ -106,7 +126,7 @@ class KeyState:
                 self._row = row
             elif self._others is not None:
                 self._others[slot] = row
-        if row[1] and (old is None or row[2] < old[2] or row[1] != old[1]):
+        if row is not None and row[1] and (old is None or row[2] < old[2] or row[1] != old[1]):
             self._schedule(row[1], (row[2], store.rank, slot))
         return old
 
@@ -144,9 +164,38 @@ class KeyState:
             self.wall_due = dues[0][0] if dues else MAX_TIME
         return found
 
+    def count_due(self, store: StoreInfo, time: int) -> int:
+        """How many rows of a map are due by an event time. Only the top of the heap is looked at."""
+        dues = self.dues or []
+        entries = self.entries(store)
+        found: set[bytes] = set()
+        waiting = [0]
+        while waiting:
+            at = waiting.pop()
+            if at < len(dues) and dues[at][0] <= time:
+                waiting += [2 * at + 1, 2 * at + 2]
+                row = entries.get(dues[at][2])
+                if row is not None and row[1] == EVENT and row[2] <= time:
+                    found.add(dues[at][2])
+        return len(found)
+
     def roll_back(self, undo: Undo, keep: int) -> None:
         while len(undo) > keep:
             self.put(*undo.pop())
+
+    def _put_entry(self, store: StoreInfo, slot: bytes, old: Row | None, row: Row | None) -> None:
+        self.size += self.entry_cost(slot, row) - self.entry_cost(slot, old)
+        maps = self.maps or {}
+        entries = self.entries(store)
+        if row is None:
+            entries.pop(slot, None)
+        else:
+            entries[slot] = row
+        if entries:
+            maps[store.prefix] = entries
+        else:
+            maps.pop(store.prefix, None)
+        self.maps = maps or None
 
     def _insert(self, slot: bytes, row: Row) -> None:
         self.size += ROW_COST + len(slot) + len(row[0])
@@ -186,8 +235,12 @@ class KeyState:
         else:
             return
         heappush(dues, entry)
-        if len(dues) > 2 * len(self._others or ()) + 10:
-            rows = self.rows
-            live = {slot: rank for _, rank, slot in dues if slot in rows and rows[slot][1] == clock}
-            dues[:] = [(rows[slot][2], rank, slot) for slot, rank in live.items()]
+        count = len(self._others or ())
+        if self.maps is not None:
+            for entries in self.maps.values():
+                count += len(entries)
+        if len(dues) > 2 * count + 10:
+            ranks = {slot: rank for _, rank, slot in dues}
+            rows = [(self.get(slot), rank, slot) for slot, rank in ranks.items()]
+            dues[:] = [(row[2], rank, slot) for row, rank, slot in rows if row is not None and row[1] == clock]
             heapify(dues)

@@ -12,6 +12,7 @@ from asyncstreams._config.settings import Settings
 from asyncstreams._core.buffer import Buffer
 from asyncstreams._environment import Environment, Offload
 from asyncstreams._operators.warnings import Warnings
+from asyncstreams._state.large_keys import LargeKeys
 from asyncstreams._task.destinations import Destinations
 from asyncstreams._task.outage import Outage
 from asyncstreams._task.pace import Pace
@@ -65,6 +66,7 @@ class WorkerContext:
     offload: Offload
     warnings: Warnings
     shutdown: Shutdown
+    large_keys: LargeKeys
 
     @property
     def reads_committed(self) -> bool:

@@ -58,6 +58,7 @@ class Program:
                 global_stores=global_stores,
                 runners=capacity.runners,
                 limits=capacity.limits,
+                large_keys=context.large_keys,
                 pools=pools,
             )
             for at, node in enumerate(stage.nodes)
@@ -111,6 +112,7 @@ class Program:
             # A value that expires just as a timer falls due is still there for the timer.
             rank = _LAST if stored.expires else self._nodes[node].rank
             store = self._store(stored.name, names.changelog(self._context.settings.group, stored.name), rank)
+            store.is_map = stored.is_map
             store.key_codec = codec_for(node.key_type, node.key_topic, is_key=True)
             self.stores[stored.name] = store
 

@@ -59,6 +59,8 @@ class Restore:
             seconds = (context.environment.wall() - began) / 1000
             log.info("Restored %s from %s changelog offsets in %.1f s", self._task, f"{self.progress.total:,}", seconds)
         cache = StateCache(self._stores.values(), empty=await offload(self.disk.is_empty))
+        if any(store.is_map for store in self._stores.values()):
+            cache.large_keys = context.large_keys
         return LocalState(cache, self.disk, offload, await offload(self.disk.count, PARKED_RECORD))
 
     async def open(self) -> tuple[dict[Partition, Checkpoint], dict[Partition, int]]:

@@ -14,7 +14,7 @@ from typing_extensions import TypeForm, TypeVar
 from asyncstreams._api.durations import Duration, epoch_ms, seconds, utc
 from asyncstreams._api.errors import UsageError
 from asyncstreams._api.record import DeadLetter, GivenHeaders, Record, Windowed, header_pairs
-from asyncstreams._api.store import Store
+from asyncstreams._api.store import MapStore, Store
 from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster, Stored
 from asyncstreams._broker.protocol import Partition
@@ -224,6 +224,8 @@ class Harness:
 
     @overload
     async def get(self, store_or_table: Store[V], key: Any) -> V | None: ...
+    @overload
+    async def get(self, store_or_table: MapStore[K, V], key: Any) -> dict[K, V]: ...
     @overload
     async def get(self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K) -> V | None: ...
     @overload

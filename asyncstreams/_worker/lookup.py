@@ -72,6 +72,9 @@ def value_of(program: Program, store: StoreInfo, rows: dict[bytes, Row], time: i
         for bound in operator.stores.values() if isinstance(operator, Process) else ():
             if bound.store is store:
                 return bound.read(rows, time)
+        for entries in operator.maps.values() if isinstance(operator, Process) else ():
+            if entries.store is store:
+                return entries.read(rows, time)
     raise UsageError(f"{store.name} is not a store or a table.")
 
 

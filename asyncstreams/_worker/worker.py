@@ -25,6 +25,7 @@ from asyncstreams._operators.warnings import Warnings
 from asyncstreams._plan import Plan, Stage
 from asyncstreams._state import descriptors
 from asyncstreams._state.directory import StateDirectory
+from asyncstreams._state.large_keys import LargeKeys
 from asyncstreams._task.background import Background, background
 from asyncstreams._task.context import Capacity, Shutdown, WorkerContext
 from asyncstreams._task.destinations import Destinations
@@ -170,6 +171,7 @@ class Worker:
             offload=environment.offload or partial(self.loop.run_in_executor, self._disk_thread),
             warnings=Warnings(self.loop.time),
             shutdown=Shutdown(),
+            large_keys=LargeKeys(settings.cache_bytes),
         )
 
     async def _prepare(self, stack: AsyncExitStack) -> None:

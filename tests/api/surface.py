@@ -20,7 +20,7 @@ from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
 import asyncstreams
-from asyncstreams._api.context import KeyValue
+from asyncstreams._api.context import KeyMap, KeyValue
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._calls.policies import StepOptions
 from asyncstreams._cli import status as status_command
@@ -35,7 +35,7 @@ SNAPSHOT = Path(__file__).with_name("public_api.txt")
 
 # Programs are handed these and never make them, so their constructors may change.
 HANDED_OUT = {
-    *("App", "Context", "DeadLetter", "GlobalTable", "KeyValue", "Resource", "Serde", "Stream", "Table"),
+    *("App", "Context", "DeadLetter", "GlobalTable", "KeyMap", "KeyValue", "Resource", "Serde", "Stream", "Table"),
     *("WindowedStream", "WindowedTable"),
     *("PartitionStatus", "StandbyStatus", "Status", "StepStatus", "Unfinished", "Verdict"),
 }
@@ -115,6 +115,7 @@ def python_names():
             found = getattr(module, name)
             yield from describe_class(name, found) if inspect.isclass(found) else [describe_function(name, found)]
     yield "\n# What ctx.state(store) returns\n"
+    yield from list(describe_class("KeyMap", KeyMap))[1:]
     yield from list(describe_class("KeyValue", KeyValue))[1:]
     yield "\n# Step options\n"
     yield from sorted(StepOptions.__optional_keys__)

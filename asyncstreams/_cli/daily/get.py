@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from asyncstreams import _app
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
@@ -141,7 +141,7 @@ class _State:
             if found := await self._rows(store, partition, raw):
                 time = await self._event_time(stage, partition.number)
                 value = await _awaiting(partial(value_of, program, store, found, time))
-                return {"key": as_json(key), "value": as_json(value), "partition": partition.number}
+                return {"key": as_json(key), "value": _shown(store, value), "partition": partition.number}
         return {"key": as_json(key), "value": as_json(value_of(program, store, {}, 0)), "partition": None}
 
     async def in_global_table(self, entry: Input, text: str) -> Row:
@@ -174,12 +174,17 @@ class _State:
 
     async def _rows(self, store: StoreInfo, partition: Partition, key: bytes) -> dict[bytes, rows.Row]:
         span = (await spans(self._broker, [partition]))[partition]
-        found: Changes = {}
+        found: dict[bytes, rows.Row] = {}
         async for records in batches(self._broker, partition, span.start, span.stop):
             likely = [record for record in records if (record.key or b"").endswith(key)]
-            read_changes(store, Fetched(partition, likely, span.stop, span.stop), found)
-            found = {place: row for place, row in found.items() if row and place[0] == key}
-        return {slot: row for (_, slot), row in found.items() if row}
+            changes: Changes = {}
+            read_changes(store, Fetched(partition, likely, span.stop, span.stop), changes)
+            for (owner, slot), row in changes.items():
+                if owner == key and row:
+                    found[slot] = row
+                elif owner == key:
+                    found.pop(slot, None)
+        return found
 
     async def _event_time(self, stage: Stage, number: int) -> int:
         """The task's, by which a value with a `ttl` has expired or not."""
@@ -210,7 +215,13 @@ async def _awaiting(call: Callable[[], T]) -> T:
             await pending.wait()
 
 
+def _shown(store: StoreInfo, value: Any) -> object:
+    """JSON has no object for a map whose keys have fields, so that one is shown as pairs."""
+    shown = as_json(value)
+    return as_json(list(value.items())) if store.is_map and isinstance(shown, str) else shown
+
+
 def _readable(row: Row) -> str:
     value = as_text(row["value"])
-    shown = "has nothing for this key" if value in ("null", "[]") and row["partition"] is None else value
+    shown = "has nothing for this key" if value in ("null", "[]", "{}") and row["partition"] is None else value
     return f"{row['store']}  {shown}"
