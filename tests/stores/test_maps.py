@@ -84,7 +84,7 @@ async def test_a_map_is_a_dict_in_a_serial_run(ttl, repartitions, seed, monkeypa
     trial, store = Trial("maps", ttl, repartitions, seed), MapStore("entries", int, int, ttl and ttl / 1000)
     events = trial.events(["left"], disorder=30)
     stream = trial.rekeyed(trial.source("left"), "by", lambda at: events[at].key, repartitions)
-    reports = stream.process(handle, [store], retry=Retry(2, delay=0.001))
+    reports = stream.process(handle, [store], retry=Retry(2, delay=0))
     reports.for_each(refuse_empty, on_error="skip").sink("out")
     harness = await trial.run(events)
 
