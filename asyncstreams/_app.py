@@ -27,8 +27,9 @@ from asyncstreams._observe.roster import Peers
 from asyncstreams._observe.server import serve_worker
 from asyncstreams._observe.status import Status
 from asyncstreams._plan import Plan
+from asyncstreams._queries.prefixes import KeyPrefix
+from asyncstreams._queries.queries import Queries
 from asyncstreams._topics.replay import Replay
-from asyncstreams._worker.lookup import look_up
 from asyncstreams._worker.worker import Worker
 
 K = TypeVar("K")
@@ -39,9 +40,10 @@ log = logging.getLogger("asyncstreams")
 class App:
     """Given by `Topology.running`."""
 
-    def __init__(self, worker: Worker, observer: Observer) -> None:
+    def __init__(self, worker: Worker, observer: Observer, queries: Queries) -> None:
         self._worker = worker
         self._observer = observer
+        self._queries = queries
         self._replaying = asyncio.Lock()
 
     @property
@@ -53,21 +55,43 @@ class App:
         )
 
     @overload
-    async def get(self, store_or_table: Store[V], key: Any) -> V | None: ...
+    async def get(self, store_or_table: Store[V], key: Any, *, remote: bool = False) -> V | None: ...
     @overload
-    async def get(self, store_or_table: MapStore[K, V], key: Any) -> dict[K, V]: ...
+    async def get(self, store_or_table: MapStore[K, V], key: Any, *, remote: bool = False) -> dict[K, V]: ...
     @overload
-    async def get(self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K) -> V | None: ...
+    async def get(
+        self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K, *, remote: bool = False
+    ) -> V | None: ...
     @overload
-    async def get(self, store_or_table: WindowedTable[K, V], key: K) -> list[Windowed[V]]: ...
-    async def get(self, store_or_table: Any, key: Any) -> Any:
-        """The key's committed value, or its open windows. Raises `NotLocal` unless this worker has the key."""
-        if isinstance(store_or_table, Store | MapStore):
-            return await look_up(self._worker, store_or_table._name, key, is_global=False)
-        node = getattr(getattr(store_or_table, "_place", None), "node", None)
-        if node is None or (not hasattr(store_or_table, "changes") and node.kind != "global_table"):
-            raise UsageError(f"get takes a Store or a table, not {type(store_or_table).__name__}.")
-        return await look_up(self._worker, node.name, key, is_global=node.kind == "global_table")
+    async def get(self, store_or_table: WindowedTable[K, V], key: K, *, remote: bool = False) -> list[Windowed[V]]: ...
+    async def get(self, store_or_table: Any, key: Any, *, remote: bool = False) -> Any:
+        """The key's committed value, or its open windows.
+
+        Raises `NotLocal` unless this worker has the key. With `remote` it asks the owner, and waits out a move.
+        """
+        name, is_global = _named(store_or_table, "get")
+        return await self._queries.get(name, key, is_global=is_global, remote=remote)
+
+    @overload
+    def scan(
+        self, table_or_store: Store[V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[Any, V]]: ...
+    @overload
+    def scan(
+        self, table_or_store: MapStore[K, V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[tuple[Any, K], V]]: ...
+    @overload
+    def scan(
+        self, table_or_store: Table[K, V] | GlobalTable[K, V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[K, V]]: ...
+    @overload
+    def scan(
+        self, table_or_store: WindowedTable[K, V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[K, list[Windowed[V]]]]: ...
+    def scan(self, table_or_store: Any, *, prefix: KeyPrefix = None, remote: bool = False) -> AsyncIterator[Any]:
+        """The committed keys and values of this worker's partitions, or with `remote` of all. It reads page by page."""
+        name, is_global = _named(table_or_store, "scan")
+        return self._queries.scan(name, prefix, is_global=is_global, remote=remote)
 
     async def send(
         self,
@@ -94,6 +118,16 @@ class App:
         return self._observer.status()
 
 
+def _named(store_or_table: Any, call: str) -> tuple[str, bool]:
+    """Its name, and whether it is a global table."""
+    if isinstance(store_or_table, Store | MapStore):
+        return store_or_table._name, False
+    node = getattr(getattr(store_or_table, "_place", None), "node", None)
+    if node is None or (not hasattr(store_or_table, "changes") and node.kind != "global_table"):
+        raise UsageError(f"{call} takes a Store or a table, not {type(store_or_table).__name__}.")
+    return node.name, node.kind == "global_table"
+
+
 class Launch:
     """A worker in an asyncio task of its own, so that its resources open and close in one.
 
@@ -110,7 +144,8 @@ class Launch:
         self.peers = Peers(self.worker, self._reporter)
         self._listener = http.listen(settings.http) if observed and settings.http else None
         self.url = http.url_of(self._listener) if self._listener else None
-        self.app = App(self.worker, self._observer)
+        self._queries = Queries(self.worker)
+        self.app = App(self.worker, self._observer, self._queries)
         run = self._run_observed if observed else self.worker.run
         self.task = asyncio.create_task(run(), name="asyncstreams worker")
         if listener := self._listener:
@@ -147,6 +182,7 @@ class Launch:
             await stack.enter_async_context(self._observer.watching())
             if not self.worker.context.environment.as_json:  # A run on files has no group.
                 self.worker.companions.append(self._reporter.reporting())
+            self.worker.companions.append(self._queries.answering())
             if self._listener:
                 self.worker.companions.append(self.peers.watching())
                 stack.enter_context(serve_worker(self._listener, self._observer, self.peers))

@@ -30,6 +30,8 @@ def describe(args: argparse.Namespace) -> int:
 
 def _text(plan: Plan, settings: Settings) -> Iterator[str]:
     yield f"{settings.group}: {settings.guarantee}, up to {counted(settings.concurrency, 'call')} at once per worker"
+    if settings.query_token:
+        yield "Workers answer each other's queries, with query_token."
     for number, stage in enumerate(plan.stages, 1):
         yield f"\n{_heading(number, stage)}"
         seen: set[Node] = set()

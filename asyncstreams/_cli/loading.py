@@ -24,6 +24,7 @@ _METAVARS = {
     "state_dir": "DIR",
     "http": "[HOST:]PORT",
     "advertise": "URL",
+    "query_address": "[HOST:]PORT",
     **dict.fromkeys(("ssl_cafile", "ssl_certfile", "ssl_keyfile"), "FILE"),
 }
 

@@ -167,7 +167,7 @@ class KeyIndex:
     def __init__(self, annotation: Any, topic: str) -> None:
         parts = take_apart(annotation)
         self.codec = codec_for(annotation, topic, is_key=True)
-        self._as_written = is_own_serde(parts.serde) or (parts.serde is None and parts.base in (str, bytes))
+        self.as_written = is_own_serde(parts.serde) or (parts.serde is None and parts.base in (str, bytes))
         self._one_form = has_one_form(annotation)
         self._remembered = lru_cache(_KEYS_REMEMBERED)(self._work_out)
         self._annotation = annotation
@@ -176,7 +176,7 @@ class KeyIndex:
 
     def of_bytes(self, data: bytes) -> bytes:
         """Bytes that do not decode still match the very same bytes."""
-        return data if self._as_written else self._remembered(data)
+        return data if self.as_written else self._remembered(data)
 
     def of_key(self, key: Any) -> bytes:
         return self.of_bytes(self.codec.encode(key))

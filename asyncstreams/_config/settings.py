@@ -114,6 +114,15 @@ def _listen_address(value: object, what: str) -> str:
     return f"{host or '127.0.0.1'}:{port}"
 
 
+def _query_address(value: object, what: str) -> str:
+    found = re.fullmatch(r"(?:(\[[0-9A-Fa-f:.]+\]|[\w.-]*):)?([0-9]{1,5})", str(value))
+    if not found or int(found[2]) > 65535:
+        raise UsageError(f"{what} must be PORT or HOST:PORT, not {value!r}")
+    if found[1] in ("0.0.0.0", "[::]"):
+        raise UsageError(f"{what} is where other workers connect to, so it cannot be {found[1]}. Give only the port")
+    return f"{found[1] or ''}:{found[2]}"
+
+
 def _extensions(value: object, what: str) -> str:
     """The syntax is that of RFC 7628, which reserves the name auth."""
     pairs = [f"{name}={text}" for name, text in value.items()] if isinstance(value, Mapping) else None
@@ -176,6 +185,10 @@ class Settings:
 
     http: str | None = _setting(None, _listen_address, "where to serve the dashboard, metrics and probes")
     advertise: str | None = _setting(None, _text, "the URL that other workers give out as this one's address")
+    query_token: str | None = _setting(
+        None, _text, "the secret that lets workers ask each other for state", secret=True
+    )
+    query_address: str | None = _setting(None, _query_address, "where other workers ask this one for state")
     tracing: bool = _setting(False, _switch, "make an OpenTelemetry span for each record")
 
     security_protocol: str | None = _setting(

@@ -1,6 +1,6 @@
 """What workers tell each other in a rebalance. Releases meet here during a rolling deploy.
 
-The first release knows neither `Holdings` nor `Moves`. It ignores them, and leaves them out of what it writes.
+The first release ignores `Holdings`, `Moves` and `queries`, and leaves them out of what it writes.
 """
 
 import zlib
@@ -47,10 +47,16 @@ class Subscription(msgspec.Struct, omit_defaults=True):
     generation: int
     advertise: str | None
     holdings: Holdings | None = None
+    queries: str = ""  # The HOST:PORT at which it answers queries.
 
     @property
     def gist(self) -> str:
         """Kafka hands a static member that restarts its old terms. They still hold only if this is unchanged."""
+        return self.first_gist + self.queries
+
+    @property
+    def first_gist(self) -> str:
+        """The gist as a leader of the first release works it out."""
         return f"{zlib.crc32(encode([self.fingerprint, self.units, self.advertise])):08x}"
 
 
@@ -64,6 +70,8 @@ class Assignment(msgspec.Struct, omit_defaults=True):
     workers: list[str | None]  # What each advertises.
     answers: str = ""  # The `gist` of the offer that these terms were made for.
     moves: Moves | None = None
+    # Where each of `workers` answers queries: "" if nowhere, and None for the first release. Empty if no member does.
+    queries: list[str | None] = []
 
 
 encode = msgspec.json.Encoder().encode

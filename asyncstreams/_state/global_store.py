@@ -1,22 +1,28 @@
 """A global table: every key of a topic, on disk behind a bounded cache."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
 from asyncstreams._codecs import Pending
 from asyncstreams._codecs.keys import KeyIndex
 from asyncstreams._environment import Offload
-from asyncstreams._formats.rows import NO_CLOCK
+from asyncstreams._formats.rows import NO_CLOCK, Row
+from asyncstreams._state.scanning import read_page
 from asyncstreams._state.sqlite import Corrupt, SqliteStore
+from asyncstreams._state.statements import Place
 
 _ENTRY_COST = 200
 _REPRIEVES = 100  # The evictions that a value survives while its record waits for a slot. That record may be gone.
 
 
 class GlobalStore:
-    """Values are held under what `keys` makes of their keys, which is also what `get`, `read` and `update` take."""
+    """Values are held under what `keys` makes of their keys, which is also what `get`, `read` and `update` take.
+
+    That cannot be turned back into the key. So where it differs, a row's value starts with the key as the topic has it,
+    and the row's due time is that key's length. No file outlives its worker.
+    """
 
     def __init__(self, topic: str, disk: SqliteStore, offload: Offload, budget: int, key_type: Any = bytes) -> None:
         self.topic = topic
@@ -49,23 +55,40 @@ class GlobalStore:
             await self.sound.wait()
             async with self._using_disk():
                 if self.sound.is_set():
-                    return next((row[0] for _, _, row in await self._offload(self.disk.load, [key])), None)
+                    return next((_value(row) for _, _, row in await self._offload(self.disk.load, [key])), None)
+
+    async def page(self, start: Place, end: bytes | None) -> tuple[list[tuple[bytes, bytes]], Place | None]:
+        """Some keys and values as the topic has them, and where the next page starts."""
+        while True:
+            await self.sound.wait()
+            async with self._using_disk():
+                if self.sound.is_set():
+                    rows, resume = await self._offload(read_page, self.disk, b"", start, end, False)
+                    as_written = self.keys.as_written
+                    return [(key if as_written else row[0][: row[2]], _value(row)) for key, _, row in rows], resume
 
     async def take_in(self, records: Iterable[tuple[bytes | None, bytes | None]]) -> None:
         """Applies keys and values as the topic has them."""
         values: dict[bytes, bytes | None] = {}
+        written: dict[bytes, bytes] = {}
         for key, value in records:
             while key is not None:
                 try:
-                    values[self.keys.of_bytes(key)] = value
+                    index = self.keys.of_bytes(key)
+                    values[index] = value
+                    if not self.keys.as_written:
+                        written[index] = key
                     break
                 except Pending as pending:
                     await pending.wait()
         if values:
-            await self.update(values)
+            await self.update(values, written)
 
-    async def update(self, values: dict[bytes, bytes | None]) -> None:
+    async def update(self, values: dict[bytes, bytes | None], written: Mapping[bytes, bytes] | None = None) -> None:
         rows = {(key, b""): None if value is None else (value, NO_CLOCK, 0) for key, value in values.items()}
+        for index, key in written.items() if written else ():
+            if (value := values[index]) is not None:
+                rows[index, b""] = (key + value, NO_CLOCK, len(key))
         async with self._using_disk():
             await self._offload(self.disk.write, rows, {})
             self._remember({key: value for key, value in values.items() if self._complete or key in self._values})
@@ -75,7 +98,7 @@ class GlobalStore:
         async with self._using_disk():
             if self.sound.is_set() and (wanted := list(self._wanted)):
                 found = await self._offload(self.disk.load, wanted)
-                self._remember(dict.fromkeys(wanted) | {key: row[0] for key, _, row in found})
+                self._remember(dict.fromkeys(wanted) | {key: _value(row) for key, _, row in found})
                 for key in wanted:
                     del self._wanted[key]
                     self._awaited[key] = _REPRIEVES
@@ -107,6 +130,10 @@ class GlobalStore:
         for key in list(self._values)[: len(self._values) // 2 + 1]:
             if key not in self._awaited:
                 self._size -= _cost(key, self._values.pop(key))
+
+
+def _value(row: Row) -> bytes:
+    return row[0][row[2] :]
 
 
 def _cost(key: bytes, value: bytes | None) -> int:

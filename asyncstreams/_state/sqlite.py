@@ -106,6 +106,20 @@ class SqliteStore:
         query = _PACKED + "key IN carray(?) AND slot >= ? AND slot < ?"
         return _unpack(*self._query(query, apsw.carray(tuple(keys)), prefix, prefix[:-1] + b"\1")[0]) if keys else []
 
+    def pass_rows(self, start: Place, end: bytes | None, most: int) -> tuple[int, Place | None]:
+        """Passes up to `most` rows whose keys are below `end`. Says how many there were, and where the last one is."""
+        below, ends = ("", ()) if end is None else ("AND key < ?", (end,))
+        following = f"SELECT key, slot FROM rows WHERE (key, slot) >= (?, ?) {below} ORDER BY key, slot"
+        [(count,)] = self._query(f"SELECT count(*) FROM ({following} LIMIT ?)", *start, *ends, most)
+        return count, self._query(f"{following} LIMIT 1 OFFSET ?", *start, *ends, count - 1)[0] if count else None
+
+    def size_where(self, condition: str, *values: bytes) -> int:
+        query = f"SELECT total(length(key) + length(slot) + length(value)) FROM rows WHERE {condition}"
+        return int(self._query(query, *values)[0][0])
+
+    def rows_where(self, condition: str, *values: bytes) -> list[tuple[bytes, bytes, Row]]:
+        return _unpack(*self._query(_PACKED + condition, *values)[0])
+
     def last_key(self, low: bytes, high: bytes, prefix: bytes) -> bytes | None:
         """The greatest key in a range that has a row whose slot starts with `prefix`, which ends in a zero byte."""
         query = "SELECT key FROM rows WHERE key >= ? AND key < ? AND slot >= ? AND slot < ? ORDER BY key DESC LIMIT 1"

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import ExitStack
 from datetime import datetime
 from random import Random
@@ -27,6 +27,7 @@ from asyncstreams._formats import letters, names
 from asyncstreams._formats.partitioner import partition_of
 from asyncstreams._graph.stream import GlobalTable, Table, WindowedTable
 from asyncstreams._observe.status import Status
+from asyncstreams._queries.prefixes import KeyPrefix
 from asyncstreams._testing.repeatable import counting_stopwatch, inline
 from asyncstreams._testing.threads import HandlerThreads
 from asyncstreams._testing.virtual_time import VirtualClock
@@ -80,7 +81,8 @@ class Harness:
                 "http": None,
                 "create_topics": True,
             }
-            self._plan, self._settings = self._topology._compile(fixed | self._given, {})
+            alone = {"query_token": None}  # No other worker could ask, so no port is opened.
+            self._plan, self._settings = self._topology._compile(fixed | self._given | alone, {})
             self._clock = stack.enter_context(VirtualClock(loop)) if self._virtual else None
             self._threads = HandlerThreads(loop)
             if self._virtual:
@@ -223,16 +225,39 @@ class Harness:
         return self._launch.app.status()
 
     @overload
-    async def get(self, store_or_table: Store[V], key: Any) -> V | None: ...
+    async def get(self, store_or_table: Store[V], key: Any, *, remote: bool = False) -> V | None: ...
     @overload
-    async def get(self, store_or_table: MapStore[K, V], key: Any) -> dict[K, V]: ...
+    async def get(self, store_or_table: MapStore[K, V], key: Any, *, remote: bool = False) -> dict[K, V]: ...
     @overload
-    async def get(self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K) -> V | None: ...
+    async def get(
+        self, store_or_table: Table[K, V] | GlobalTable[K, V], key: K, *, remote: bool = False
+    ) -> V | None: ...
     @overload
-    async def get(self, store_or_table: WindowedTable[K, V], key: K) -> list[Windowed[V]]: ...
-    async def get(self, store_or_table: Any, key: Any) -> Any:
+    async def get(self, store_or_table: WindowedTable[K, V], key: K, *, remote: bool = False) -> list[Windowed[V]]: ...
+    async def get(self, store_or_table: Any, key: Any, *, remote: bool = False) -> Any:
         self._require(self._open)
-        return await self._launch.app.get(store_or_table, key)
+        return await self._launch.app.get(store_or_table, key, remote=remote)
+
+    @overload
+    def scan(
+        self, table_or_store: Store[V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[Any, V]]: ...
+    @overload
+    def scan(
+        self, table_or_store: MapStore[K, V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[tuple[Any, K], V]]: ...
+    @overload
+    def scan(
+        self, table_or_store: Table[K, V] | GlobalTable[K, V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[K, V]]: ...
+    @overload
+    def scan(
+        self, table_or_store: WindowedTable[K, V], *, prefix: KeyPrefix = None, remote: bool = False
+    ) -> AsyncIterator[tuple[K, list[Windowed[V]]]]: ...
+    def scan(self, table_or_store: Any, *, prefix: KeyPrefix = None, remote: bool = False) -> AsyncIterator[Any]:
+        self._require(self._open)
+        scan: AsyncIterator[Any] = self._launch.app.scan(table_or_store, prefix=prefix, remote=remote)
+        return scan
 
     async def replay(self, where: Callable[[DeadLetter], object] | None = None) -> int:
         self._require(self._open)

@@ -39,12 +39,16 @@ def assign(members: Mapping[str, bytes], counts: Mapping[str, int]) -> dict[str,
         partitions[name] += [Partition(topic, task.number) for topic in topics]
         table.setdefault(task.topic, []).append(index[name])
     workers = [offer.advertise for offer in offers.values()]
+    queries = [offer.queries if offer.holdings else None for offer in offers.values()]
+    if not any(offer.queries for offer in everyone.values()):
+        queries = []
 
     def terms(name: str) -> Assignment:
         answers = everyone[name].gist if name in everyone else ""
         moves[name].again = again
         moves[name].cooperative = cooperative
-        return Assignment(membership.VERSION, name not in offers, dict(counts), table, workers, answers, moves[name])
+        standby = name not in offers
+        return Assignment(membership.VERSION, standby, dict(counts), table, workers, answers, moves[name], queries)
 
     return {name: Share(partitions[name], membership.encode(terms(name))) for name in members}
 

@@ -1,6 +1,6 @@
 """`app.get`: reads committed state, which is exactly what the local disk holds."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from asyncstreams._api.errors import NotLocal, UsageError
@@ -66,15 +66,19 @@ def stored_key(stage: Stage, store: StoreInfo, key: Any, canonical_topics: Conta
 
 def value_of(program: Program, store: StoreInfo, rows: dict[bytes, Row], time: int) -> Any:
     """What one key's rows in the store mean at that event time."""
+    return reader_of(program, store)(rows, time)
+
+
+def reader_of(program: Program, store: StoreInfo) -> Callable[[dict[bytes, Row], int], Any]:
     for operator in program.operators.values():
         if isinstance(operator, Stateful) and operator.store is store:
-            return operator.read(rows, time)
+            return operator.read
         for bound in operator.stores.values() if isinstance(operator, Process) else ():
             if bound.store is store:
-                return bound.read(rows, time)
+                return bound.read
         for entries in operator.maps.values() if isinstance(operator, Process) else ():
             if entries.store is store:
-                return entries.read(rows, time)
+                return entries.read
     raise UsageError(f"{store.name} is not a store or a table.")
 
 

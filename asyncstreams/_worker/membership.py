@@ -55,6 +55,7 @@ class Membership:
         self.moves = Moves()
         self.followers = Followers(context)
         self.leaving = False
+        self.query_address = ""
         self.stable = asyncio.Event()
         self.took_charge = asyncio.Event()  # Set when workers of another deploy may just have had the tasks.
         self.metadata_limit = MetadataLimit()
@@ -164,6 +165,7 @@ class Membership:
             generation=self._generation,
             advertise=self._context.settings.advertise,
             holdings=self._holdings(),
+            queries=self.query_address,
         )
         self._offer = subscription
         return membership.encode(subscription)
@@ -188,7 +190,8 @@ class Membership:
         unbroken = generation == self._generation + 1
         self._generation = generation
         assignment = membership.decode_assignment(share.data)
-        if assignment.answers not in ("", self._offer.gist):  # A static member gets its last process's share.
+        gist = self._offer.first_gist if assignment.moves is None else self._offer.gist
+        if assignment.answers not in ("", gist):  # A static member gets its last process's share.
             self._keep_nothing()
             self._generation = _NO_GENERATION
             self.subscribe()

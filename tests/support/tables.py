@@ -35,3 +35,22 @@ class DeletedOnce(Checker):
             if value is None and rows.get(key) is None:
                 yield f"{self.what} deletes key {key!r}, which has no row"
             rows[key] = value
+
+
+@dataclass
+class WholeScan(Checker):
+    """A scan gives each row that was there throughout exactly once, whatever moved meanwhile."""
+
+    what: str
+    rows: Mapping
+    scanned: Sequence[tuple[Hashable, Any]]
+
+    def faults(self, history):
+        found = {}
+        for key, value in self.scanned:
+            if key in found:
+                yield f"the scan of {self.what} gives key {key!r} twice"
+            found[key] = value
+        for key in {**self.rows, **found}:
+            if found.get(key) != self.rows.get(key) or found.get(key, key) is None:
+                yield f"the scan of {self.what} gives {found.get(key)} for key {key!r}, which has {self.rows.get(key)}"

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from asyncstreams import _app
@@ -40,7 +41,8 @@ class Session:
     def __init__(self, plan: Plan, settings: Settings, broker: FileBroker, feeders: Sequence[Feeding]) -> None:
         self._broker = broker
         self._feeders = feeders
-        self._launch = _app.Launch(plan, settings, Environment(lambda _: broker, as_json=broker.as_json))
+        alone = replace(settings, query_token=None)  # No other worker could ask, so no port is opened.
+        self._launch = _app.Launch(plan, alone, Environment(lambda _: broker, as_json=broker.as_json))
         self._worker = self._launch.worker
         self._began = asyncio.get_running_loop().time()
         self._complete = False
