@@ -43,10 +43,16 @@ class FairParking:
             self._find_large_tenants()
         if not self.overflowing or job.record is None or job.state is None or job.recalled is not None:
             return False
+        if any(queue.recovering for queue in self._task.queues):  # Its key's next record would go ahead of the queue.
+            return False
+        self.learn_tenant(job)
+        return band_of(job.tenant_name) in self.overflowing and self._stored.fits(job)
+
+    def learn_tenant(self, job: Job) -> None:
+        """For a record that has not had its turn."""
         if job.operator is self._stored.input_of(job).source:
             with suppress(Exception):  # It is decoded again in its lane, where the error policy applies.
                 job.operator.apply(job, job.item.child(job.item.value, b""))
-        return band_of(job.tenant_name) in self.overflowing and self._stored.fits(job)
 
     def caught_up(self, band: int) -> None:
         if not self._is_crowded():
