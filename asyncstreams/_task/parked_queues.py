@@ -125,7 +125,8 @@ class ParkedQueues:
             return False
         queue = self.queue_of(_state_of(job).key)
         newest = queue.newest.get(job.partition.topic) if queue and queue.newest else None
-        if newest is None or newest == place:
+        # A deploy without the option may have put later records behind the one that is noted.
+        if newest is None or (place is not None and place >= newest):
             return False
         conclude_in_turn(job, self._superseding.conclude)
         return True

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from asyncstreams import Topology
+from asyncstreams import Retry, Topology
 from tests.runtime.apps import noting
 from tests.runtime.fleet import until
 from tests.support.waits import LastRuns, OneAtATime
@@ -28,3 +28,26 @@ async def test_each_keys_last_record_is_the_last_to_be_written(fleet, mode):
     written = fleet.read()
     assert {fleet.inputs[id].key: id for id in written} == {record.key: record.id for record in fleet.inputs}
     assert len(written) < len(fleet.inputs) / 2
+
+
+async def test_a_record_that_a_deploy_without_the_option_has_parked_is_not_taken_for_an_older_one(fleet):
+    def deploy(is_down, **options):
+        async def call(id: int) -> int:
+            if is_down:
+                raise OSError("down")
+            return id
+
+        topology = Topology("app")
+        stream = topology.source("in", value=int, overflow="park", **options)
+        stream.map(call, retry=Retry(None, delay=3600, jitter=0)).sink("out")
+        return fleet.start(topology)
+
+    fleet.cluster.create_topic("in", 1)
+    for options in ({"supersede": "waiting"}, {}):
+        worker = deploy(True, **options)
+        fleet.send("k")
+        await until(lambda: fleet.offset() == len(fleet.inputs))
+        await worker.stop()
+    deploy(False, supersede="waiting")
+    await asyncio.sleep(4000)
+    assert fleet.read()[-1:] == [1]
