@@ -148,6 +148,7 @@ class Gathering(Owner):
         part.listed = True  # Its record is, and no task may list the part itself.
         part.since = record.since
         part.seed = record.seed
+        part.letter = record.letter
         part.tenant = record.tenant
         part.recalled = record.recalled
         self.live[part] = None

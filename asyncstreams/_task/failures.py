@@ -112,6 +112,8 @@ class FailurePolicy:
             send(describe(error))
         except ValueError:  # Too large for the topic, and the error's text is the one part that can give way.
             send(describe(error, 60))
+        if job.task.checkpoints is not None:
+            job.task.checkpoints.keep_for_replay(job)
 
     def _stop(self, job: Job, operator: Operator, error: BaseException, advice: str) -> Operator:
         stop = RecordError(

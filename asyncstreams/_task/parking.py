@@ -91,6 +91,8 @@ class Parking:
         self._long_waits.postponed(job, retries, delay)
 
     def resume_wait(self, job: Job) -> bool:
+        if self._fair is not None and job.recalled is not None:
+            self._fair.learn_tenant(job)
         return self._long_waits.resume_wait(job)
 
     def finished(self, job: Job) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 
 from asyncstreams._calls.call import Call
 from asyncstreams._core.job import Job, Wait
+from asyncstreams._formats.attempts import Waiting
 from asyncstreams._formats.rows import ParkedQueue
 from asyncstreams._task.context import Capacity
 from asyncstreams._task.driver import TaskDriver
@@ -21,11 +22,24 @@ async def retry_now(capacity: Capacity, membership: Membership, lifecycle: TaskL
         if membership.lifecycles.get(lifecycle.id) is not lifecycle:
             return
         await asyncio.sleep(0.1)
-    waiting = [job for job in driver.jobs() if job.operator and selection.has(job, job.operator)]
+    waiting = [job for job in driver.jobs() if _is_job_selected(driver, selection, job)]
     for job in waiting:
         _ring(capacity, job)
     if driver.parking and driver.parking.count:
         driver.background.start(_wake(driver, driver.parking, selection))
+
+
+def _is_job_selected(driver: TaskDriver, selection: Selection, job: Job) -> bool:
+    """A record whose wait was taken over waits at its source, and not at the step where it failed."""
+    if job.operator and selection.has(job, job.operator):
+        return True
+    if driver.parking is None or job.waits_for is not Wait.RETRY:
+        return False
+    return _failed_at(driver.parking.attempts.of(job)) in selection.steps
+
+
+def _failed_at(waiting: Waiting | None) -> str | None:
+    return waiting.attempts[-1].step if waiting and waiting.attempts else None
 
 
 def _is_recovering(driver: TaskDriver) -> bool:
@@ -59,6 +73,6 @@ async def _wake(driver: TaskDriver, parking: Parking, selection: Selection) -> N
 
 
 def _is_selected(driver: TaskDriver, selection: Selection, key: bytes, queue: ParkedQueue) -> bool:
-    failed_at = queue.waiting.attempts[-1].step if queue.waiting and queue.waiting.attempts else None
+    failed_at = _failed_at(queue.waiting)
     in_topic = any(each.origin.topic in selection.topics for each in driver.task.queues)
     return selection.whole_app or in_topic or failed_at in selection.steps or queue.tenant in selection.tenants
