@@ -3,16 +3,15 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
-from asyncstreams._api.errors import AsyncStreamsError, NotLocal, UsageError
+from asyncstreams._api.errors import NotLocal, UsageError
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._codecs import Pending, codec_for
 from asyncstreams._formats.partitioner import partition_of
 from asyncstreams._formats.queries import Get, Rows, Scan
 from asyncstreams._plan import Input
+from asyncstreams._queries import decoding
 from asyncstreams._queries.local import LocalReads
 from asyncstreams._queries.owners import Owners
 from asyncstreams._queries.prefixes import Prefix
@@ -83,8 +82,7 @@ class Queries:
 
     async def _scan_store(self, name: str, prefix: Prefix, remote: bool) -> AsyncIterator[tuple[Any, Any]]:
         program, store = self._reads.find(name)
-        read, decode_key = reader_of(program, store), store.key_codec.decode
-        nothing = read({}, 0)  # What a key without rows has: None, a list of no windows or an empty map.
+        read = reader_of(program, store)
         tasks = self._reads.tasks_of(program.stage)
         for task in tasks if remote else self._own(tasks):
             start: Place | None = (prefix.start, b"")
@@ -93,16 +91,8 @@ class Queries:
                     task, Scan(name, task.number, start, prefix.end, whole_keys=not store.is_map), remote
                 )
                 start = page.resume
-                for raw, rows in groupby(page.rows, itemgetter(0)):
-                    key = await _decoded(name, raw, decode_key, raw)
-                    if not prefix.admits(key):
-                        continue
-                    value = await _decoded(name, raw, read, {slot: row for _, slot, row in rows}, page.time)
-                    if store.is_map:
-                        for entry_key, entry in value.items():
-                            yield (key, entry_key), entry
-                    elif value is not None and (nothing is None or value):
-                        yield key, value
+                for pair in await _awaiting(decoding.of_store, store, read, prefix, page):
+                    yield pair
 
     def _own(self, tasks: list[Partition]) -> list[Partition]:
         self._owners.require_running()
@@ -133,11 +123,9 @@ class Queries:
         while start is not None:
             await (self._owners.patiently(require_loaded) if remote else require_loaded())
             async with self._reads.page_turn:
-                pairs, start = await table.page(start, prefix.end)
-            for raw, data in pairs:
-                key = await _decoded(table.topic, raw, table.keys.codec.decode, raw)
-                if prefix.admits(key) and (value := await _decoded(table.topic, raw, decode, data)) is not None:
-                    yield key, value
+                page, start = await table.page(start, prefix.end)
+            for pair in await _awaiting(decoding.of_global_table, table, decode, prefix, page):
+                yield pair
 
 
 async def _awaiting(codec: Callable[..., Any], *arguments: Any) -> Any:
@@ -147,12 +135,3 @@ async def _awaiting(codec: Callable[..., Any], *arguments: Any) -> Any:
             return codec(*arguments)
         except Pending as pending:
             await pending.wait()
-
-
-async def _decoded(name: str, key: bytes, codec: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return await _awaiting(codec, *arguments)
-    except Exception as error:
-        raise AsyncStreamsError(
-            f"The scan of {name} cannot decode the row with the key {key!r:.200}: {error}"
-        ) from error

@@ -1,6 +1,7 @@
 """What a worker's query port does with those who lack the token, and with requests past its limits."""
 
 import asyncio
+import errno
 import logging
 import socket
 from contextlib import suppress
@@ -149,6 +150,21 @@ async def test_an_address_that_cannot_work_is_explained(rig):
     for address in ("http://a:1", "0.0.0.0:7000", "a:70000", "a"):
         with pytest.raises(UsageError, match="query_address"):
             launch(rig, topology, query_address=address)
+
+
+async def test_an_address_that_is_forwarded_to_this_machine_is_given_out_as_it_is(rig, monkeypatch):
+    asked = []
+
+    def create_server(place, create=socket.create_server, **options):
+        asked.append(place)
+        if place[0]:
+            raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
+        return create(("127.0.0.1", 0), **options)
+
+    monkeypatch.setattr(socket, "create_server", create_server)
+    *_, [worker] = await start(rig, {"query_address": "127.0.0.1:7070"})
+    assert asked == [("127.0.0.1", 7070), ("", 7070)]
+    assert worker.worker.membership.query_address.startswith("127.0.0.1:")
 
 
 async def test_the_harness_opens_no_port():
