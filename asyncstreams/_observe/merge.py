@@ -12,6 +12,7 @@ _WORKER_SUMS = (
     "finished",
     "repartitioned",
     "sent",
+    "queries_answered",
     "rate",
     "backlog",
     "lag",

@@ -144,6 +144,7 @@ class Observer:
             finished=now.finished,
             repartitioned=now.repartitioned,
             sent=self._context.sender.queue.sent,
+            queries_answered=worker.queries_answered,
             rate=_rate(now, then),
             backlog=found.backlog,
             lag=sum(each.lag for each in known.values()),

@@ -157,6 +157,7 @@ class Status:
     finished: int  # Records and timers, since this worker started. A record counts once, before any key_by.
     repartitioned: int = 0  # Records that have finished behind a key_by.
     sent: int = 0  # Records that `app.send` and `ctx.send` have written.
+    queries_answered: int = 0  # Other workers' requests for a key, or for a page of a scan.
     rate: float
     backlog: int
     lag: int

@@ -42,7 +42,7 @@ async def serving(worker: Worker, reads: LocalReads, token: str) -> AsyncIterato
 
 class _Answerer:
     def __init__(self, worker: Worker, reads: LocalReads, token: str, identity: bytes) -> None:
-        self._warnings = worker.context.warnings
+        self._worker = worker
         self._reads = reads
         self._token = token
         self._identity = identity
@@ -83,7 +83,7 @@ class _Answerer:
                 async with asyncio.timeout(_PATIENCE):
                     await channel.admit(self._token, self._identity)
             except Refusal as refusal:
-                self._warnings.rarely(_Answerer, "A query was refused: whoever asked %s.", str(refusal))
+                self._worker.context.warnings.rarely(_Answerer, "A query was refused: whoever asked %s.", str(refusal))
                 return
             self._unproven.pop(channel, None)
             while True:
@@ -94,11 +94,13 @@ class _Answerer:
 
     async def _answer(self, request: bytes) -> Reply:
         try:
-            return await self._reads.answer(queries.decode_request(request))
+            rows = await self._reads.answer(queries.decode_request(request))
         except msgspec.DecodeError:
             return Declined("It does not know this kind of query. Finish the deploy.", final=True)
         except AsyncStreamsError as error:
             return Declined(str(error), final=not isinstance(error, NotLocal))
+        self._worker.queries_answered += 1
+        return rows
 
 
 def _within_limit(reply: Reply) -> bytes:

@@ -75,6 +75,7 @@ class Worker:
         self.tracer: Tracer | None = None
         self.companions: list[AbstractAsyncContextManager[None]] = []  # These end before the broker is closed.
         self.started = asyncio.Event()
+        self.queries_answered = 0
         self.patient = True  # Whether running calls get time to finish at the end.
         self._stop_by: float | None = None  # When `shutdown_timeout` ends, once it has been asked to stop.
         self._pools = ExitStack()

@@ -27,6 +27,7 @@ async def test_any_worker_answers_for_any_key(rig):
         teens = [key async for key, _ in app.scan(counts, prefix="k1", remote=True)]
         assert sorted(teens) == sorted(key for key in COUNTS if key.startswith("k1"))
         assert len(await pairs(app.scan(counts))) < len(COUNTS)
+    assert all(each.app.status().queries_answered > 10 for each in launches)
 
 
 async def test_a_key_that_another_partitioner_placed_is_found(rig):
