@@ -16,6 +16,7 @@ KEY_COST: Final = 200
 ROW_COST: Final = 130
 _ENTRY_COST: Final = 190
 _DUE_COST: Final = 110
+_MAP_COST: Final = 400
 COLD: Final = b"\xff"
 
 
@@ -187,14 +188,14 @@ class KeyState:
         self.size += self.entry_cost(slot, row) - self.entry_cost(slot, old)
         maps = self.maps or {}
         entries = self.entries(store)
-        if row is None:
-            entries.pop(slot, None)
-        else:
+        if row is not None:
+            if not entries:
+                maps[store.prefix] = entries
+                self.size += _MAP_COST
             entries[slot] = row
-        if entries:
-            maps[store.prefix] = entries
-        else:
-            maps.pop(store.prefix, None)
+        elif entries.pop(slot, None) is not None and not entries:
+            del maps[store.prefix]
+            self.size -= _MAP_COST
         self.maps = maps or None
 
     def _insert(self, slot: bytes, row: Row) -> None:

@@ -92,11 +92,11 @@ async def _committed_rows(worker: Worker, stage: Stage, store: StoreInfo, key: b
     for task in sorted(local, key=lambda task: task.id != home):
         if (state := local[task].state) and not task.closed:
             try:
-                found = await state.offload(state.disk.load, [key])
+                found = await state.offload(state.disk.load_under, [key], store.prefix)
             except Corrupt as error:
                 local[task].end(error)
                 raise NotLocal(f"{error} It is being rebuilt.", membership.owner(task.id)) from None
-            if rows := {slot: row for _, slot, row in found if slot.startswith(store.prefix)}:
+            if rows := {slot: row for _, slot, row in found}:
                 return rows, task.event_time.clock.time if task.event_time else 0
     if not any(task.id == home and not task.closed for task in local):
         where = "is still restoring here" if home in membership.lifecycles else "is held by another worker"

@@ -4,7 +4,20 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, assert_type
 
-from asyncstreams import App, Context, Record, Store, Stream, Table, Topology, Tumbling, Windowed, resource
+from asyncstreams import (
+    App,
+    Calendar,
+    Context,
+    MapStore,
+    Record,
+    Store,
+    Stream,
+    Table,
+    Topology,
+    Tumbling,
+    Windowed,
+    resource,
+)
 
 
 @dataclass
@@ -12,7 +25,8 @@ class Order:
     amount: float
 
 
-spent = Store("spent", float)
+spent = Store("spent", float, upgrade=float)
+lines = MapStore("lines", int, Order)
 
 
 @resource
@@ -39,6 +53,9 @@ async def save(orders: list[Order]) -> None:
 async def watch(record: Record[str, Order], ctx: Context[str]) -> None:
     assert_type(ctx.state(spent).get(0.0), float)
     assert_type(ctx.state(spent).get(), float | None)
+    assert_type(ctx.state(lines).get(1), Order | None)
+    assert_type(ctx.state(lines).items(), list[tuple[int, Order]])
+    ctx.state(lines).set("one", record.value)  # type: ignore[arg-type]
     assert_type(client.get(), bytes)
     assert_type(await ctx.checkpoint("amount", amount, record.value), float)
     assert_type(await ctx.checkpoint("sum", add, 1.0, order=record.value), float)
@@ -69,6 +86,11 @@ assert_type(orders.process(watch, stores=[spent]), Stream[str, str])
 assert_type(orders.key_by(amount, name="amount"), Stream[float, Order])
 assert_type(orders.count(name="n").changes(), Stream[str, int])
 assert_type(spend.final(), Stream[str, Windowed[float]])
+assert_type(spend.changes(), Stream[str, Windowed[float]])
+assert_type(spend.changes(withdraw=True), Stream[str, Windowed[float | None]])
+assert_type(orders.window(Calendar("day", zone="UTC")).count(name="daily").final(), Stream[str, Windowed[int]])
+assert_type(orders.distinct(lambda order: order.amount, within=60, name="once"), Stream[str, Order])
+assert_type(orders.process(watch, stores=[spent, lines]), Stream[str, str])
 assert_type(orders.left_join(names), Stream[str, tuple[Order, str | None]])
 latest = orders.to_table(name="latest")
 assert_type(latest, Table[str, Order])
@@ -85,4 +107,5 @@ orders.map(amount, timout=5)  # type: ignore[call-overload]
 
 async def serve(app: App) -> None:
     assert_type(await app.get(spent, "k"), float | None)
+    assert_type(await app.get(lines, "k"), dict[int, Order])
     assert_type(await app.get(spend, "k"), list[Windowed[float]])

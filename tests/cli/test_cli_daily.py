@@ -258,3 +258,22 @@ def test_the_commands_ask_a_schema_registry(operator, outsider, unique):
         assert operator.rows('tail --key {"name":"pen"}', "key", "value") == [(pen, {"name": "ink"})]
         assert operator.rows("run --to now", "key", "value") == [(pen, {"name": "ink"})]
         assert operator.rows('get --key {"name":"pen"}', "value") == [1]
+
+
+@pytest.mark.slow
+def test_get_shows_the_entries_of_a_map(operator):
+    operator.app("""
+        from asyncstreams import MapStore
+        halves, pairs = MapStore("halves", int, float), MapStore("pairs", tuple[int, int], int)
+        def remember(record, ctx):
+            ctx.state(halves).set(record.value, record.value / 2)
+            ctx.state(halves).delete(record.value - 1)
+            ctx.state(pairs).set((0, record.value % 2), record.value)
+        topology.source("@-in", value=int).distinct(within=60, name="once").process(remember, stores=[halves, pairs])
+    """)
+    operator.rows("create")
+    operator.write("@-in", [("a", number, BASE) for number in "1251"])
+    operator.run()
+    expected = {"halves": {"2": 1.0, "5": 2.5}, "pairs": [[[0, 0], 2], [[0, 1], 5]]}
+    assert dict(operator.rows("get --key a", "store", "value")) == expected
+    assert operator.rows("get --key b", "value") == [{}, {}]

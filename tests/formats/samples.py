@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import msgspec
 
-from asyncstreams import DeadLetter, Record
+from asyncstreams import DeadLetter, Record, Windowed
+from asyncstreams._api.durations import utc
+from asyncstreams._codecs.fingerprints import fingerprint
 from asyncstreams._core.inputs import Copy
 from asyncstreams._formats import (
     checkpoints,
@@ -19,6 +23,7 @@ from asyncstreams._formats import (
     progress,
     reports,
     rows,
+    sightings,
     stamps,
     tables,
 )
@@ -28,6 +33,10 @@ from asyncstreams._formats.progress import Progress, Spill
 GOLDEN = Path(__file__).with_name("golden")
 NOON = 1_767_268_800_000
 ID = bytes(range(16))
+MEMBERS = [
+    *("id", b"id", 7, None, 2.5, 10**20, UUID(bytes=ID), utc(NOON), utc(NOON).date(), timedelta(1)),
+    *((1,), [1], {1}, {"id": 1}, Windowed(1, 2, 3)),
+]
 
 
 class Sample(NamedTuple):
@@ -128,6 +137,7 @@ SAMPLES = {
     "record of a join": Sample(rows.JoinRow(b"{}", [("trace", None)], True), rows.pack, rows.unpack_join),
     "pair of a table": Sample((b"{}", None), lambda pair: tables.pack_pair(*pair), tables.unpack_pair),
     "group of a table": Sample((3, 2**32 - 1, b"12"), lambda group: tables.pack_group(*group), tables.unpack_group),
+    "row of distinct": Sample(NOON, sightings.pack_sighting, sightings.unpack_sighting),
     "parked queue": Sample(rows.ParkedQueue(-3, 2, 500, NOON), rows.pack_queue, rows.unpack_queue),
     "parked queue that waits for a retry": Sample(
         rows.ParkedQueue(0, 2, 500, NOON, WAITING), rows.pack_queue, rows.unpack_queue
@@ -218,6 +228,7 @@ def derived_names():
         "key of spilled progress": shown(progress.spill_key("orders", 3, 0)),
         "key of a replayed mark": shown(letters.replayed_key("dead", 1, Copy(42, None, None, NOON, ()))),
         "headers": [stamps.STAMP, stamps.WATERMARK],
+        "hashes of distinct": [fingerprint(value).hex() for value in MEMBERS],
         "origin": names.origin("orders", 3),
         "record id": names.record_id("shop", "orders", 3, 42).hex(),
         "child id": names.child_id(ID, b"/split:2").hex(),

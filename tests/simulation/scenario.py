@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from asyncstreams import Breaker, Limit, Retry, Topology
 from asyncstreams._formats.partitioner import murmur2
+from tests.simulation.kept_steps import substitute
 from tests.simulation.model import DAWN, DEAD, DUSK, Event
 from tests.simulation.paid_steps import PaidHandler, PaidStep
 from tests.simulation.part_steps import PaidParts, Parts
@@ -81,6 +82,7 @@ class Scenario:
         self.supersede = None
         self.long_wait = 30  # A record is parked at once if its next attempt is further off.
         vary(self, seed)
+        substitute(self, seed)
 
     def __str__(self):
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}

@@ -17,6 +17,7 @@ from asyncstreams._calls.lines import CallsLine
 from asyncstreams._core.job import Job
 from asyncstreams._core.offsets import Tracker
 from asyncstreams._formats import names, progress
+from asyncstreams._operators.distinct import Distinct
 from asyncstreams._operators.gathering import Gathering
 from asyncstreams._state.cache import StateCache
 from asyncstreams._state.keyed import KeyState
@@ -152,6 +153,11 @@ BUGS = {
     ),
     "evicting unsaved state": (StateCache, "evict", _evict_unsaved, lambda s: _summing(s) and s.keys > 8),
     "keeping the writes of a failed record": (KeyState, "roll_back", lambda *_: None, _summing),
+    "keeping a failed record's entries": (KeyState, "roll_back", lambda *_: None, lambda s: _has(s, "Entries")),
+    "forgetting the values of the period before": (
+        *(Distinct, "_is_seen_beside", lambda *_: False),
+        lambda s: _has(s, "Distinct") and s.keys < 8,
+    ),
     "forgetting the timers on disk": (TimerIndex, "end_page", _empty_page, lambda s: _has(s, "Windows", "Timers")),
     "a watermark that passes unfinished records": (
         *(Announcer, "_time", lambda _, event_time: event_time.clock.time),

@@ -117,7 +117,7 @@ class Windows(Timed):
             return Event(f"{_ms(window.start)}-{_ms(window.end)}-{window.value}", window.value)
 
         windows = stream.window(self.shape())
-        totals = windows.aggregate(
+        self.table = totals = windows.aggregate(
             int, lambda total, event: fold(total, event.id), name=self.name, merge=fold, value=int
         )
         windows.late().sink(f"{self.name}-late", value=Event)

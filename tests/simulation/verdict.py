@@ -179,7 +179,8 @@ async def read_states(world):
             states[step.name] = found = {}
             for key, process in ((key, process) for key in keys for process in world.processes()):
                 with suppress(NotLocal):
-                    found[key] = await process.launch.app.get(step.store, key)
+                    value = await process.launch.app.get(step.store, key)
+                    found[key] = None if value == {} else value
         onward = getattr(steps[-1], "onward", steps[-1])
         keys = [f"{onward.name}-{number}" for number in range(onward.keys)] if isinstance(onward, KeyBy) else []
     return states

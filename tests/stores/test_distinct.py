@@ -156,7 +156,7 @@ async def test_a_record_that_became_a_dead_letter_was_not_seen():
 
 
 async def test_what_cannot_be_compared_or_kept_fails_its_record(monkeypatch):
-    monkeypatch.setattr(large_keys, "LEAST_ALLOWANCE", 1000)
+    monkeypatch.setattr(large_keys, "LEAST_ALLOWANCE", 1400)
     async with Harness(deduplicating(lambda n: n or object(), cache_bytes=1, dead_letter="dead")) as harness:
         for value in (0, 1, 2, 3):
             await harness.send("in", value, "a", timestamp=harness.now)
