@@ -107,5 +107,7 @@ orders.map(amount, timout=5)  # type: ignore[call-overload]
 
 async def serve(app: App) -> None:
     assert_type(await app.get(spent, "k"), float | None)
+    assert_type(await app.get(spent, "k", remote=True), float | None)
+    assert_type(await anext(app.scan(spend, prefix="k", remote=True)), tuple[str, list[Windowed[float]]])
     assert_type(await app.get(lines, "k"), dict[int, Order])
     assert_type(await app.get(spend, "k"), list[Windowed[float]])

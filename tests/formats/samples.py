@@ -21,6 +21,7 @@ from asyncstreams._formats import (
     membership,
     names,
     progress,
+    queries,
     reports,
     rows,
     sightings,
@@ -192,6 +193,24 @@ SAMPLES = {
         membership.encode,
         membership.decode_subscription,
     ),
+    "offer with queries": Sample(
+        msgspec.structs.replace(OFFER, queries="10.0.0.5:7070"), membership.encode, membership.decode_subscription
+    ),
+    "terms with queries": Sample(
+        membership.Assignment(
+            *(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist), queries=["10.0.0.5:7070", None]
+        ),
+        membership.encode,
+        membership.decode_assignment,
+    ),
+    "query for a key": Sample(queries.Get("n", [0, 2], b"ada"), queries.encode, queries.decode_request),
+    "query for a page": Sample(queries.Scan("n", 1, (b"a", b""), b"b", True), queries.encode, queries.decode_request),
+    "reply with rows": Sample(
+        queries.Rows([(b"ada", b"n\0", (b"7", rows.EVENT, NOON))], NOON, (b"ada\0", b"")),
+        queries.encode,
+        queries.decode_reply,
+    ),
+    "reply that declines": Sample(queries.Declined("It has moved.", False), queries.encode, queries.decode_reply),
     "terms with moves": Sample(
         membership.Assignment(
             *(1, False, {"a": 2}, {"a": [0, 1]}, ["http://w1:8080", None], OFFER.gist),
@@ -207,6 +226,8 @@ def derived_names():
     """What is worked out again at each start, and so must come out the same."""
     return {
         "changelog": names.changelog("shop", "n"),
+        "query identity": queries.identity("shop", "10.0.0.5:7070").hex(),
+        "query signature": queries.signature(queries.connection_key("secret", ID, ID[::-1]), 3, b"message").hex(),
         "repartition": names.repartition("shop", "by-city"),
         "parked": names.parked("shop", "hooks"),
         "checkpoints": names.checkpoints("shop", "orders"),

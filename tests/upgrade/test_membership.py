@@ -11,7 +11,12 @@ from tests.upgrade.release import released_file
 
 @pytest.mark.parametrize(
     ("name", "plain", "reader"),
-    [("offer with holdings", "offer", "decode_offer"), ("terms with moves", "terms", "decode_terms")],
+    [
+        ("offer with holdings", "offer", "decode_offer"),
+        ("offer with queries", "offer", "decode_offer"),
+        ("terms with moves", "terms", "decode_terms"),
+        ("terms with queries", "terms", "decode_terms"),
+    ],
 )
 def test_the_release_reads_all_that_it_knows_of(name, plain, reader):
     released = ModuleType("released")
