@@ -10,6 +10,7 @@ from typing import Final, TypeAlias
 
 import msgspec
 
+from asyncstreams._formats import Unreadable
 from asyncstreams._formats.rows import Row
 
 VERSION = 1
@@ -56,8 +57,22 @@ Request: TypeAlias = Get | Scan
 Reply: TypeAlias = Rows | Declined
 
 encode = msgspec.msgpack.Encoder().encode
-decode_request = msgspec.msgpack.Decoder[Request](Request).decode
-decode_reply = msgspec.msgpack.Decoder[Reply](Reply).decode
+_requests = msgspec.msgpack.Decoder[Request](Request)
+_replies = msgspec.msgpack.Decoder[Reply](Reply)
+
+
+def decode_request(data: bytes) -> Request:
+    try:
+        return _requests.decode(data)
+    except (ValueError, msgspec.DecodeError):
+        raise Unreadable("This release does not know this kind of query. Finish the deploy.") from None
+
+
+def decode_reply(data: bytes) -> Reply:
+    try:
+        return _replies.decode(data)
+    except (ValueError, msgspec.DecodeError):
+        raise Unreadable("This release cannot read another worker's reply. Finish the deploy.") from None
 
 
 def identity(group: str, address: str) -> bytes:

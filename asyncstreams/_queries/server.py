@@ -5,8 +5,6 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-import msgspec
-
 from asyncstreams._api.errors import AsyncStreamsError, NotLocal
 from asyncstreams._formats import queries
 from asyncstreams._formats.queries import LONGEST_REPLY, LONGEST_REQUEST, Declined, Reply
@@ -95,8 +93,6 @@ class _Answerer:
     async def _answer(self, request: bytes) -> Reply:
         try:
             rows = await self._reads.answer(queries.decode_request(request))
-        except msgspec.DecodeError:
-            return Declined("It does not know this kind of query. Finish the deploy.", final=True)
         except AsyncStreamsError as error:
             return Declined(str(error), final=not isinstance(error, NotLocal))
         self._worker.queries_answered += 1

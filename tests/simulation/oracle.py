@@ -11,7 +11,7 @@ from tests.simulation.model import DAWN
 from tests.simulation.scenario import GROUP, SOURCE, Arrival, Scenario
 from tests.simulation.world import World
 from tests.support.checkers import History, Loud
-from tests.support.tables import DeletedOnce, EqualToSql
+from tests.support.tables import DeletedOnce, EqualToSql, WholeScan
 
 
 class TableScenario(Scenario):
@@ -122,13 +122,19 @@ class TableWorld(World):
                 with suppress(NotLocal):
                     value = await process.launch.app.get(self.scenario.table(relation), key)
                     states[relation.name][key] = json.loads(json.dumps(value))
+        self.scans = {relation.name: await self._scan(relation) for relation in self.scenario.relations}
         return states
+
+    async def _scan(self, relation):
+        scans = [process.launch.app.scan(self.scenario.table(relation)) for process in self.processes()]
+        return [(key, json.loads(json.dumps(value))) for scan in scans async for key, value in scan]
 
     def judge(self):
         queried, checkers = query(self.scenario), [Loud()]
         for relation in self.scenario.relations:
             name = relation.name
             checkers.append(EqualToSql(name, queried[name], self.final_states[name]))
+            checkers.append(WholeScan(name, self.final_states[name], self.scans[name]))
             if (sink := f"{name}-out") in self.plan.sinks:
                 changes = self.written(sink)
                 checkers.append(EqualToSql(sink, queried[name], dict(changes)))

@@ -8,6 +8,7 @@ import pytest
 from asyncstreams._operators import derived, regroup
 from asyncstreams._operators.history import History
 from asyncstreams._operators.table_rows import Change, TableRows, TableStep
+from asyncstreams._state.sqlite import SqliteStore
 from asyncstreams._task.restore import Restore
 from tests.simulation import relations
 from tests.simulation.oracle import TableScenario, TableWorld, query
@@ -75,7 +76,13 @@ async def _do_nothing(*_):
 
 
 # What is replaced, with what, the checker that must notice, and the relation in which it could show.
+def _pass_one_row_fewer(self, start, end, most, pass_rows=SqliteStore.pass_rows):
+    count, _ = pass_rows(self, start, end, most)
+    return pass_rows(self, start, end, max(1, count - 1))
+
+
 BUGS = {
+    "ending a page a row early": (SqliteStore, "pass_rows", _pass_one_row_fewer, "WholeScan", "Filter"),
     "deleting a row that never was": (TableStep, "put", _delete_regardless, "DeletedOnce", "Filter"),
     "keeping a row that stops passing": (derived.FilterRows, "update", _keep_failing_rows, "EqualToSql", "Filter"),
     "subtracting the new value": (regroup.GroupBy, "update", _new_value_as_old, "EqualToSql", "Regroup"),
