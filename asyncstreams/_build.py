@@ -26,11 +26,11 @@ COMPILED = {
     "_operators": (
         *("batches", "destination", "fan", "joins", "live", "merge", "process", "repartition", "sinks", "sources"),
         *("checkpointed", "conclusion", "gathering", "parts", "stateful", "steps", "tables", "windows"),
-        *("derived", "distinct", "history", "maps", "regroup", "table_rows"),
+        *("dependants", "derived", "distinct", "foreign", "history", "maps", "regroup", "table_rows"),
     ),
     "_state": ("cache", "keyed", "large_keys", "timer_index", "values"),
     "_codecs": ("copies",),
-    "_formats": ("checkpoints", "partitioner", "sightings", "tables"),
+    "_formats": ("checkpoints", "foreign", "partitioner", "sightings", "tables"),
     "_broker/kafka": ("packing",),
 }
 

@@ -21,6 +21,7 @@ class Stored(NamedTuple):
     shape: str  # What the rows mean. A deploy may change only the grace in it.
     expires: bool = False
     is_map: bool = False  # Whether a key may have any number of rows.
+    cold: bool = False  # Whether its rows that have a sub stay on disk, and are read in pages.
 
 
 class Tenancy(NamedTuple):
@@ -45,6 +46,8 @@ class Input:
     park: bool = False
     tenancy: Tenancy | None = None
     supersede: str | None = None
+    is_exchange: bool = False  # Whether it is a repartition whose records must all reach the step that reads them.
+    keys_of: str | None = None  # A store of the stage whose keys it passes on unchanged, if it does.
 
 
 @dataclass(eq=False)

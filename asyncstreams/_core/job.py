@@ -38,7 +38,7 @@ class Wait(Enum):
     BATCH = "the batch that it is in"
     CHECKPOINT = "Kafka to store its checkpoint, or the disk to give it back"
     PARTS = "the calls for its parts"
-    CODEC = "a schema, a topic or a row of a global table"
+    CODEC = "a schema, a topic, a row of a global table or a page of a join's dependants"
     ROOM = "room in the buffer for the items that it will make"
     TASK = "its task to run again"
 
@@ -189,6 +189,7 @@ class Owner(Backlog):
         self.origin = 0  # How it signs its watermarks.
         self.remade: dict[str, str] = {}  # Kafka's id of each source topic that was made again.
         self.checkpoints: Any = None  # A `TaskCheckpoints`, if a step of its stage has the option.
+        self.pages: Any = None  # A `ColdPages`, if its stage has a cold store.
         self.ran_out = MAX_TIME  # The last real event time, once a file has ended and time has run out.
 
     @property
@@ -219,6 +220,12 @@ class Owner(Backlog):
 
     def finish(self, job: Job) -> None:
         """The job has nothing left to do, or has been dropped and its call has ended."""
+
+    def settle(self, job: Job) -> None:
+        """Moves an unfinished job's effects into the open commit. Its operator must allow for that if it runs again."""
+
+    def leave_lane(self, job: Job) -> None:
+        """Lets the later jobs of its key go ahead of one that has waited, and is still unfinished."""
 
     def wait_for_codec(self, job: Job, pending: Pending) -> None:
         raise pending

@@ -180,6 +180,18 @@ class Task(Owner):
                 self._release_lane(job)
             self.touch()
 
+    def settle(self, job: Job) -> None:
+        self._commit_effects(job)
+        job.outputs.clear()
+        job.output_size = 0
+        job.undo = None
+        self.touch()
+
+    def leave_lane(self, job: Job) -> None:
+        self._release_lane(job)
+        job.lane = None
+        job.since = self._now()  # It is getting on, and the status must not call it stuck.
+
     def wait_for_codec(self, job: Job, pending: Pending) -> None:
         job.waits_for = Wait.CODEC
         if not self.closed:
@@ -357,6 +369,9 @@ class Task(Owner):
             self._tracer.end(job)
         if self.checkpoints is not None:
             self.checkpoints.finished(job)
+        self._commit_effects(job)
+
+    def _commit_effects(self, job: Job) -> None:
         if job.outputs:
             self._outbox.add(job.outputs, job.output_size)
         if job.state is None or self.cache is None:

@@ -22,7 +22,7 @@ def unpack_pair(data: bytes) -> tuple[bytes | None, bytes | None]:
     try:
         version, first, second = _unpack_pair(data)
     except msgspec.DecodeError as error:
-        raise _unreadable("A stored pair", data, error) from None
+        raise unreadable("A stored pair", data, error) from None
     if version != VERSION:
         check_version(version, VERSION, "A stored pair")
     return first, second
@@ -37,13 +37,13 @@ def unpack_group(data: bytes) -> tuple[int, int, bytes | None]:
     try:
         version, members, checksum, total = _unpack_group(data)
     except msgspec.DecodeError as error:
-        raise _unreadable("A stored group", data, error) from None
+        raise unreadable("A stored group", data, error) from None
     if version != VERSION:
         check_version(version, VERSION, "A stored group")
     return members, checksum, total
 
 
-def _unreadable(what: str, data: bytes, error: Exception) -> Unreadable:
+def unreadable(what: str, data: bytes, error: Exception) -> Unreadable:
     """The version is the array's first item, so it is the second byte whatever follows."""
     check_version(data[1] if len(data) > 1 else None, VERSION, what)
     return Unreadable(f"{what} is damaged ({error}).")

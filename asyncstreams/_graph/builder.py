@@ -30,10 +30,17 @@ class Rekeying(NamedTuple):
     tenancy: Tenancy | None = None
 
 
+class Exchange(NamedTuple):
+    """A topic before a node, named after it. All of the node's parents write bytes to it, from whichever stage."""
+
+    keys_of: str | None = None  # See `Input`.
+
+
 @dataclass
 class Graph:
     nodes: list[Node] = field(default_factory=list)
     rekeyings: dict[Node, Rekeying] = field(default_factory=dict)
+    exchanges: dict[Node, Exchange] = field(default_factory=dict)
     tables: dict[Node, TableSpec] = field(default_factory=dict)
     stores: dict[str, object] = field(default_factory=dict)  # What each stored name belongs to.
     merges: dict[Node, list[tuple[Node, int]]] = field(default_factory=dict)  # The node and port of each stream.

@@ -11,7 +11,7 @@ from asyncstreams._codecs import codec_for
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import names
 from asyncstreams._graph import ids
-from asyncstreams._graph.builder import Graph, Rekeying, require_type
+from asyncstreams._graph.builder import Exchange, Graph, Rekeying, require_type
 from asyncstreams._graph.keys import check_keys
 from asyncstreams._operators.repartition import Repartition
 from asyncstreams._plan import Input, Node, Plan, Stage, lags
@@ -40,6 +40,8 @@ def compile_plan(graph: Graph, resources: list[Resource[Any]], settings: Setting
     nodes = ids.separate_branches(nodes, merges) + nodes  # Each arm comes as early as it can, to keep items in order.
     for node, rekeying in graph.rekeyings.items():
         nodes += _repartition(copies[node], rekeying, settings.group)
+    for node, exchange in graph.exchanges.items():
+        nodes += _exchange(copies[node], exchange, nodes, settings.group)
     stages = [Stage("", _in_order(part)) for part in _connected(nodes)]
     readers = {topic: stage for stage in stages for topic in stage.topics}
     for stage in stages:
@@ -77,6 +79,18 @@ def _repartition(node: Node, rekeying: Rekeying, group: str) -> list[Node]:
     entry = Input("repartition", [topic], key, value, park=rekeying.park, tenancy=rekeying.tenancy)
     node.ports = [[*(child for child in node.ports[0] if child not in onward), writer]]
     return [writer, Node("source", f"source:{topic}", None, [onward], input=entry)]
+
+
+def _exchange(reader: Node, exchange: Exchange, nodes: list[Node], group: str) -> list[Node]:
+    topic = names.repartition(group, reader.name)
+    build = partial(Repartition, topic=topic, value=bytes)
+    writers: list[Node] = []
+    for port in [port for node in nodes for port in node.ports if reader in port]:
+        suffix = f"-{len(writers) + 1}" if writers else ""
+        writers.append(Node("repartition", f"sink:{topic}{suffix}", build, topic=topic))
+        port[port.index(reader)] = writers[-1]
+    entry = Input("repartition", [topic], reader.key_type, bytes, is_exchange=True, keys_of=exchange.keys_of)
+    return [*writers, Node("source", f"source:{topic}", None, [[reader]], input=entry)]
 
 
 def _only_sinks(node: Node) -> bool:
@@ -124,6 +138,9 @@ def _follow_edges(stage: Stage) -> None:
             child.key_topic = child.key_topic or node.key_topic
     for node, lag in lags(stage.nodes, {}).items():
         node.lag = lag
+    writers = [node for node in stage.nodes if node.kind == "repartition"]
+    for node in writers:  # A task has one watermark for each topic.
+        node.lag = max(other.lag for other in writers if other.topic == node.topic)
 
 
 def _needs_time(node: Node, stage: Stage) -> bool:

@@ -18,7 +18,7 @@ from asyncstreams._api.windows import Hopping, Session, Sliding
 from asyncstreams._calls.policies import StepOptions
 from asyncstreams._codecs import admits_none
 from asyncstreams._config.settings import one_of, positive, topic_name
-from asyncstreams._graph import accumulators, groups, hints, joins, keeping, parts, tables
+from asyncstreams._graph import accumulators, foreign, groups, hints, joins, keeping, parts, tables
 from asyncstreams._graph.builder import (
     Place,
     Rekeying,
@@ -372,13 +372,25 @@ class Table(Generic[K, V]):
         """The rows that pass. One that stops passing is deleted."""
         return Table(tables.filtered(self._place, fn, name))
 
-    def join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V, R]]:
-        """A pair for each key that both tables have. It follows the changes of both."""
-        return Table(tables.joined(self._place, _table_place(other, "join"), name, (False, False)))
+    @overload
+    def join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V, R]]: ...
+    @overload
+    def join(self, other: Table[A, R], *, on: Callable[[V], A | None], name: str) -> Table[K, tuple[V, R]]: ...
+    def join(self, other: Table[Any, R], *, on: Callable[[V], Any] | None = None, name: str) -> Table[K, tuple[V, R]]:
+        """Pairs each row with the other table's row of the same key, or of the key `on(value)`. It follows both."""
+        return Table(self._joined(_table_place(other, "join"), on, name, keeps_unmatched=False))
 
-    def left_join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V, R | None]]:
+    @overload
+    def left_join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V, R | None]]: ...
+    @overload
+    def left_join(
+        self, other: Table[A, R], *, on: Callable[[V], A | None], name: str
+    ) -> Table[K, tuple[V, R | None]]: ...
+    def left_join(
+        self, other: Table[Any, R], *, on: Callable[[V], Any] | None = None, name: str
+    ) -> Table[K, tuple[V, R | None]]:
         """Like `join`, and pairs a row that has no match with None."""
-        return Table(tables.joined(self._place, _table_place(other, "left_join"), name, (True, False)))
+        return Table(self._joined(_table_place(other, "left_join"), on, name, keeps_unmatched=True))
 
     def outer_join(self, other: Table[K, R], *, name: str) -> Table[K, tuple[V | None, R | None]]:
         """Like `left_join`, for the rows of both tables."""
@@ -387,6 +399,11 @@ class Table(Generic[K, V]):
     def group_by(self, fn: Callable[[V], R | None], *, name: str, key: TypeForm[R] = UNKNOWN) -> GroupedTable[R, V]:
         """Puts each row in the group `fn(value)`, or in none for None. Changes pass through a topic called `name`."""
         return GroupedTable(groups.Grouping(self._place, fn, name, key))
+
+    def _joined(self, other: Place, on: Callable[[V], Any] | None, name: str, *, keeps_unmatched: bool) -> Place:
+        if on is None:
+            return tables.joined(self._place, other, name, (keeps_unmatched, False))
+        return foreign.joined(self._place, other, on, name, keeps_unmatched=keeps_unmatched)
 
 
 class GroupedTable(Generic[K, V]):

@@ -23,9 +23,10 @@ __all__ = ["Checkpoint", "Corrupt", "SqliteStore"]
 _FIRST_STEP = 8
 _WARM = f"key IN carray(?) AND slot < x'{COLD.hex()}'"
 # The bytes of all the rows, the `struct` format that cuts them apart, and the rows' numbers as JSON.
-_PACKED = """SELECT CAST(group_concat(key || slot || value, '') AS BLOB),
+_PACKED_FROM = """SELECT CAST(group_concat(key || slot || value, '') AS BLOB),
     group_concat(format('%ds%ds%ds', length(key), length(slot), length(value)), ''),
-    json_group_array(clock), json_group_array(due) FROM rows WHERE """
+    json_group_array(clock), json_group_array(due) FROM """
+_PACKED = _PACKED_FROM + "rows WHERE "
 
 
 class Checkpoint(NamedTuple):
@@ -119,6 +120,18 @@ class SqliteStore:
 
     def rows_where(self, condition: str, *values: bytes) -> list[tuple[bytes, bytes, Row]]:
         return _unpack(*self._query(_PACKED + condition, *values)[0])
+
+    def load_after(self, starts: Sequence[Place], prefix: bytes, most: int) -> list[tuple[bytes, bytes, Row]]:
+        """The rows after each place whose slots start with `prefix`, one key after another, up to `most` in all.
+
+        A cross join keeps the order of its loops. ORDER BY would sort all of a key's rows, however few are wanted.
+        """
+        places = ",".join(["(?,?)"] * len(starts))
+        rows = f"SELECT rows.* FROM (VALUES {places}) CROSS JOIN rows ON key = column1 AND slot > column2 AND slot < ?"
+        values = [part for place in starts for part in place]
+        query = (f"{_PACKED_FROM}({rows} LIMIT ?)", [*values, prefix[:-1] + b"\1", most])
+        with self._database.use() as connection:
+            return _unpack(*_run(connection, [query])[0])
 
     def last_key(self, low: bytes, high: bytes, prefix: bytes) -> bytes | None:
         """The greatest key in a range that has a row whose slot starts with `prefix`, which ends in a zero byte."""

@@ -17,6 +17,7 @@ from asyncstreams._core.task import Task
 from asyncstreams._formats.progress import Progress
 from asyncstreams._state import grace
 from asyncstreams._state.local import LocalState
+from asyncstreams._state.pages import ColdPages
 from asyncstreams._task.background import Background
 from asyncstreams._task.cancelling import Cancelling, Conclude
 from asyncstreams._task.checkpoint_expiry import CheckpointExpiry
@@ -104,6 +105,8 @@ class TaskDriver:
             )
         task.intake.overflow = self.parking
         self.checkpoints = self._open_checkpoints(state, commits) if state and stage.checkpoints else None
+        for store in (store for store in program.stores.values() if store.cold):
+            task.pages = state and ColdPages(state, store, task.relieve_cache)
         joins = any(node.kind == "join" for node in stage.nodes)
         self._copartition = CopartitionCheck(task, context.topics.layout, context.warnings) if joins else None
         self.announcer = Announcer(context, stage, task, outbox, self.parking)

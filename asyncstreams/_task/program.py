@@ -113,6 +113,7 @@ class Program:
             rank = _LAST if stored.expires else self._nodes[node].rank
             store = self._store(stored.name, names.changelog(self._context.settings.group, stored.name), rank)
             store.is_map = stored.is_map
+            store.cold = stored.cold
             store.key_codec = codec_for(node.key_type, node.key_topic, is_key=True)
             self.stores[stored.name] = store
 

@@ -45,7 +45,9 @@ def warn_of_empty_tables(plan: Plan, group: str, stored: Mapping[str, Entry]) ->
     nodes = (node for stage in plan.stages for node in stage.nodes)
     for table in (node for node in nodes if names.changelog(group, node.name) in stored):
         for child in dict.fromkeys(table.derived):
-            if child.stores and names.changelog(group, child.stores[0].name) not in stored:
+            changelogs = [names.changelog(group, each.name) for each in child.stores]
+            topics = changelogs or [each.topic for each in child.children if each.topic]
+            if topics and topics[0] not in stored:
                 log.warning(
                     "Step %s is new, and %s has been deployed before. It starts empty, and gets each row of that table "
                     "only when the row next changes. To fill it, read the table's topic again with "

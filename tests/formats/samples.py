@@ -16,6 +16,7 @@ from asyncstreams._core.inputs import Copy
 from asyncstreams._formats import (
     checkpoints,
     controls,
+    foreign,
     letters,
     manifest,
     membership,
@@ -139,6 +140,10 @@ SAMPLES = {
     "pair of a table": Sample((b"{}", None), lambda pair: tables.pack_pair(*pair), tables.unpack_pair),
     "group of a table": Sample((3, 2**32 - 1, b"12"), lambda group: tables.pack_group(*group), tables.unpack_group),
     "row of distinct": Sample(NOON, sightings.pack_sighting, sightings.unpack_sighting),
+    "side of a join": Sample((True, ID[:8], b"{}", NOON), lambda side: foreign.pack_side(*side), foreign.unpack_side),
+    "right-hand row of a join": Sample(
+        (b"{}", {ID: (b"d17", True)}), lambda row: foreign.pack_referent(*row), foreign.unpack_referent
+    ),
     "parked queue": Sample(rows.ParkedQueue(-3, 2, 500, NOON), rows.pack_queue, rows.unpack_queue),
     "parked queue that waits for a retry": Sample(
         rows.ParkedQueue(0, 2, 500, NOON, WAITING), rows.pack_queue, rows.unpack_queue

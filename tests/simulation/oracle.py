@@ -139,6 +139,8 @@ class TableWorld(World):
                 changes = self.written(sink)
                 checkers.append(EqualToSql(sink, queried[name], dict(changes)))
                 checkers += [DeletedOnce(sink, changes)] if relation.deletes_once else []
+                if all(f"{source}-out" in self.plan.sinks for source in relation.sources):
+                    checkers += relation.checkers(changes, *(self.written(f"{each}-out") for each in relation.sources))
         History(endings=self.watch.endings).check(*checkers)
 
     def written(self, topic):

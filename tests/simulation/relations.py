@@ -8,6 +8,7 @@ The SQL table `log` has every input record: `topic`, `k`, `n` (null for a tombst
 
 from asyncstreams import Retry
 from tests.simulation.service import Flaky
+from tests.support.tables import TrueToReference
 
 TTL = 20_000  # Milliseconds, as all times here.
 _ABSENT = 7  # The number of a pair's missing side.
@@ -15,7 +16,7 @@ _MODULUS = 101
 
 
 def number(value) -> int:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return (3 * number(value[0]) + number(value[1])) % _MODULUS
     return _ABSENT if value is None else value
 
@@ -52,6 +53,10 @@ class Relation:
 
     def sql(self, *views):
         raise NotImplementedError
+
+    def checkers(self, changes, *of_sources):
+        """Any further ones, given its `changes()` and those of its sources."""
+        return []
 
 
 def _latest(topic, order="seq", after=0):
@@ -184,6 +189,29 @@ class Join(Relation):
         return pairs("a.k", matched) + (f" UNION ALL {pairs('b.k', unmatched)}" if self.kind == "outer_join" else "")
 
 
+class ForeignJoin(Relation):
+    """Every fifth number refers to nothing. With few references, one right-hand row has many dependants."""
+
+    inputs = 2
+
+    def choose(self, random):
+        self.kind = random.choice(("join", "left_join"))
+        self.references = min(self.keys, random.choice((1, 2, 3, 30)))
+
+    def build(self, topology, service, left, right):
+        return getattr(left, self.kind)(right, on=self._reference, name=self.name)
+
+    def checkers(self, changes, left, right):
+        return [TrueToReference(self.name, changes, left, right, self._reference)]
+
+    def _reference(self, value):
+        return number(value) % self.references if number(value) % 5 else None
+
+    def sql(self, left, right):
+        kind = "" if self.kind == "join" else "LEFT"
+        return pairs("a.k", f"{left} a {kind} JOIN {right} b ON a.n % 5 AND a.n % {self.references} = b.k")
+
+
 class Regroup(Relation):
     """Every fifth number is in no group."""
 
@@ -210,5 +238,5 @@ class Regroup(Relation):
 # Each is picked as often as it is listed.
 KINDS = [
     *(Topic, Topic, Feed, Feed, RecordCount, TopicWithHistory, Expiring),
-    *(Map, Filter, AsyncCopy, Join, Join, Regroup, Regroup),
+    *(Map, Filter, AsyncCopy, Join, Join, ForeignJoin, ForeignJoin, Regroup, Regroup),
 ]

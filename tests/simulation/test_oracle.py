@@ -1,13 +1,15 @@
 """A few seeds of tables against SQLite, and planted bugs that the comparison catches."""
 
 import logging
+from collections import defaultdict
 from itertools import count, islice
 
 import pytest
 
-from asyncstreams._operators import derived, regroup
+from asyncstreams._operators import dependants, derived, foreign, regroup
 from asyncstreams._operators.history import History
 from asyncstreams._operators.table_rows import Change, TableRows, TableStep
+from asyncstreams._state.pages import ColdPages
 from asyncstreams._state.sqlite import SqliteStore
 from asyncstreams._task.restore import Restore
 from tests.simulation import relations
@@ -71,6 +73,16 @@ def _first_side_only(self, context, spec, sides, keeps, init=derived.JoinRows.__
     self._right = TableRows(context, sides[0])
 
 
+def _any_ticket(data, unpack=foreign.unpack_side):
+    is_left, ticket, value, timestamp = unpack(data)
+    return is_left, ticket and b"any", value, timestamp
+
+
+def _first_page_only(self, job, item, state, sweep, go_on=dependants.Dependants._go_on):
+    sweep.page.end = None
+    go_on(self, job, item, state, sweep)
+
+
 async def _do_nothing(*_):
     pass
 
@@ -90,6 +102,15 @@ BUGS = {
     "expiring in silence": (TableStep, "expire", _expire_in_silence, "EqualToSql", "Expiring"),
     "letting an older update win": (History, "add", _always_the_latest, "EqualToSql", "TopicWithHistory"),
     "joining a table with itself": (derived.JoinRows, "__init__", _first_side_only, "EqualToSql", "Join"),
+    "taking a stale answer": (foreign, "unpack_side", _any_ticket, "TrueToReference", "ForeignJoin"),
+    "answering one page": (dependants.Dependants, "_go_on", _first_page_only, "EqualToSql", "ForeignJoin"),
+    "overlooking unsaved dependants": (
+        ColdPages,
+        "_unsaved",
+        lambda *_: defaultdict(dict),
+        "EqualToSql",
+        "ForeignJoin",
+    ),
     "taking a task over without its changelogs": (Restore, "_catch_up", _do_nothing, "EqualToSql", "Regroup"),
 }
 

@@ -17,7 +17,7 @@ import msgspec
 from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._broker.protocol import Committed, Partition, Unavailable
 from asyncstreams._core import buffer, inputs
-from asyncstreams._state import timer_index
+from asyncstreams._state import pages, timer_index
 from asyncstreams._task import long_waits, restore, transactional, unparking
 from asyncstreams._testing.virtual_time import START, VirtualClock
 from tests.simulation import verdict
@@ -71,7 +71,13 @@ def simulate(seed, kind=None):
 
 def _shrunken_limits(page):
     """Sizes that only millions of records would reach."""
-    sizes = [(timer_index, "PAGE"), (unparking, "_PAGE"), (restore, "_ROWS_A_WRITE"), (inputs, "_WORTH_A_SEEK")]
+    sizes = [
+        (timer_index, "PAGE"),
+        (pages, "PAGE"),
+        (unparking, "_PAGE"),
+        (restore, "_ROWS_A_WRITE"),
+        (inputs, "_WORTH_A_SEEK"),
+    ]
     return [
         (transactional, "_SEND_AT", 100 * page),
         (buffer, "_LEAST_STATE", 500 * page),

@@ -1,6 +1,6 @@
 """The promises of tables, as checkers. A table is a mapping from keys to values, and None is no row."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,3 +54,26 @@ class WholeScan(Checker):
         for key in {**self.rows, **found}:
             if found.get(key) != self.rows.get(key) or found.get(key, key) is None:
                 yield f"the scan of {self.what} gives {found.get(key)} for key {key!r}, which has {self.rows.get(key)}"
+
+
+@dataclass
+class TrueToReference(Checker):
+    """A join by foreign key takes a row's values in their order, each with a value of the row that it refers to."""
+
+    what: str
+    pairs: Sequence[tuple[Hashable, Any]]
+    left: Sequence[tuple[Hashable, Any]]
+    right: Sequence[tuple[Hashable, Any]]
+    reference: Callable[[Any], Hashable]
+
+    def faults(self, history):
+        to_come = {}
+        for key, value in self.left:
+            to_come.setdefault(key, []).append(value)
+        for key, (left, right) in ((key, pair) for key, pair in self.pairs if pair is not None):
+            if left not in to_come.get(key, []):
+                yield f"{self.what} gives {left} for key {key!r}, which the row did not have, or had left behind"
+                continue
+            del to_come[key][: to_come[key].index(left)]
+            if right is not None and (self.reference(left), right) not in self.right:
+                yield f"{self.what} pairs {left} with {right}, which row {self.reference(left)!r} never was"

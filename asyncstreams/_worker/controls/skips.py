@@ -80,7 +80,7 @@ class Skips:
 
     def wants(self, job: Job) -> bool:
         """Whether a skip has taken the job's record, or still may."""
-        if job.key not in self._by_key or (place := place_of(job)) is None:
+        if job.key not in self._by_key or (place := place_of(job)) is None or self._must_go_on(job):
             return False
         return any(
             place == taken if taken else _is_within(place, skip, unanswered)
@@ -114,6 +114,11 @@ class Skips:
         orphans = [controls.key_of(answer) for answer in board.all(Answer) if answer.skip not in self._seen_at]
         if orphans and board.position >= self._written_to:
             self._written_to = await self._topic.write(lift=orphans)
+
+    def _must_go_on(self, job: Job) -> bool:
+        """A join's own record counts only in its order, so it can be given up only once the join has stored it."""
+        feed = self._context.topics.layout.feeds.get(job.partition.topic)
+        return feed is not None and feed.input.is_exchange and not job.unskippable
 
     # Choosing the record.
 
@@ -162,6 +167,7 @@ class Skips:
         """The first of the key's unfinished records that came before the skip. One that a skip has is passed over."""
         taken = {self._board.taken_by(other) for other in self._board.all(Skip)}
         found = [each for each in await unfinished_records(driver, skip.keys, len(taken)) if not each.is_ending]
+        found = [each for each in found if each.job is None or not self._must_go_on(each.job)]
         return next((each for each in found if _is_within(each.place, skip, among) and each.place not in taken), None)
 
     # Giving it up.
@@ -180,7 +186,7 @@ class Skips:
         if driver.task.closed:
             return
         if found and found.job:
-            if found.job.operator and not found.is_ending:
+            if found.job.operator and not found.is_ending and not self._must_go_on(found.job):
                 self._cancel(driver, found.job, found.job.operator, skip.reason)
         elif found and driver.parking and found is unfinished[0]:
             for key in skip.keys:

@@ -1,0 +1,90 @@
+"""A right-hand row with more dependants than fit in a page."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from asyncstreams import Topology
+from asyncstreams._state import pages
+from asyncstreams.testing import Harness
+
+MANY = 60
+READ = 0.1  # Seconds for each page.
+
+
+@pytest.fixture(autouse=True)
+def _small_slow_pages(monkeypatch):
+    async def read(self, read=pages.ColdPages.read):
+        await asyncio.sleep(READ)
+        await read(self)
+
+    monkeypatch.setattr(pages, "PAGE", 3)
+    monkeypatch.setattr(pages.ColdPages, "read", read)
+
+
+@pytest.fixture
+async def harness():
+    topology = Topology("t", commit_interval=0.01)
+    customers = topology.table("customers", value=int)
+    pairs = topology.table("orders", value=str).left_join(customers, on=lambda name: name, name="pairs")
+    pairs.changes().map(lambda pair: pair and pair[1]).sink("out", value=int | None)
+    async with Harness(topology) as harness:
+        await harness.send("customers", 0, "big")
+        await harness.advance(1)
+        for number in range(MANY):
+            await harness.send("orders", "big", f"{number:02}", wait=False)
+        await harness.advance(1)
+        yield harness
+
+
+def tally(harness):
+    return Counter({record.key: record.value for record in harness.read("out")}.values())
+
+
+async def test_pages_are_committed_as_they_go_and_nothing_waits_for_the_last(harness):
+    await harness.send("customers", 1, "big")
+    await harness.advance(3.5 * READ)
+    await harness.send("customers", 7, "small")
+    await harness.send("orders", "small", "other")
+    await harness.send("orders", "big", "new")
+    await harness.send("orders", None, "59")
+    await harness.advance(2 * READ)
+    rows = {record.key: record.value for record in harness.read("out")}
+    assert [rows[key] for key in ("00", "58", "59", "other", "new")] == [1, 0, None, 7, 1]
+    await harness.advance(10)
+    assert tally(harness) == {1: MANY, None: 1, 7: 1}
+
+
+@pytest.mark.parametrize("crash", [True, False])
+async def test_a_restart_goes_on_from_the_last_page(harness, crash):
+    await harness.send("customers", 1, "big")
+    await harness.advance(5.5 * READ)
+    done = tally(harness)[1]
+    assert 0 < done < MANY
+    await harness.restart(crash=crash)
+    await harness.advance(10)
+    assert tally(harness) == {1: MANY}
+    steps = [step for stage in harness.status().stages for step in stage.steps]
+    assert sum(step.done for step in steps if step.name.startswith("sink:t.pairs.repartition")) == MANY - done
+
+
+@pytest.mark.parametrize("last", [2, 0, None])
+async def test_an_overtaken_update_does_not_come_back_after_a_crash(harness, last):
+    await harness.send("customers", 1, "big")
+    await harness.advance(5.5 * READ)
+    await harness.send("customers", last, "big")
+    await harness.advance(READ)
+    await harness.restart(crash=True)
+    await harness.advance(10)
+    await harness.send("orders", "big", "new")
+    assert tally(harness) == {last: MANY + 1}
+
+
+async def test_a_row_that_keeps_changing_still_reaches_every_dependant(harness):
+    for value in range(1, 16):
+        await harness.send("customers", value, "big")
+        await harness.advance(3 * READ)
+    assert 0 not in tally(harness)
+    await harness.advance(10)
+    assert tally(harness) == {15: MANY}
