@@ -1,10 +1,12 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.time.Duration;
+import java.util.ArrayList;
 import java.util.Properties;
 import org.apache.kafka.common.serialization.Serdes;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
+import org.apache.kafka.streams.KeyValue;
 import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.TopologyTestDriver;
 import org.apache.kafka.streams.kstream.*;
@@ -13,7 +15,8 @@ import org.apache.kafka.streams.state.BuiltInDslStoreSuppliers;
 
 /**
  * Runs cases through Kafka Streams. Each line of standard input is "KIND SIZE STEP GRACE" and then, after semicolons,
- * "TOPIC KEY TIMESTAMP VALUE" for each record. Each line of standard output holds that case's results.
+ * "TOPIC KEY TIMESTAMP VALUE" for each record. Each line of standard output holds that case's results,
+ * each after the number of the record that caused it.
  */
 public class Driver {
     static final ValueJoiner<String, String, String> PAIR = (left, right) -> left + " " + right;
@@ -38,14 +41,17 @@ public class Driver {
         var builder = new StreamsBuilder();
         build(builder, parts[0].split(" ")).to("out");
         try (var driver = new TopologyTestDriver(builder.build(), properties)) {
+            var out = driver.createOutputTopic("out", new StringDeserializer(), new StringDeserializer());
+            var results = new ArrayList<String>();
             for (int at = 1; at < parts.length; at++) {
                 var record = parts[at].split(" ");
                 driver.createInputTopic(record[0], new StringSerializer(), new StringSerializer())
                         .pipeInput(record[1], record[3].equals("null") ? null : record[3], Long.parseLong(record[2]));
+                for (var result : out.readRecordsToList()) {
+                    results.add(at + " " + result.key() + " " + result.timestamp() + " " + result.value());
+                }
             }
-            var results = driver.createOutputTopic("out", new StringDeserializer(), new StringDeserializer());
-            return String.join(";", results.readRecordsToList().stream()
-                    .map(record -> record.key() + " " + record.timestamp() + " " + record.value()).toList());
+            return String.join(";", results);
         }
     }
 
@@ -72,8 +78,30 @@ public class Driver {
             case "global" -> left.join(builder.<String, String>globalTable("right"), (key, value) -> key, PAIR);
             case "left-global" ->
                     left.leftJoin(builder.<String, String>globalTable("right"), (key, value) -> key, PAIR);
-            default -> throw new IllegalArgumentException(shape[0]);
+            default -> tables(builder, left.toTable(Materialized.as("rows")), shape[0]).toStream();
         };
+    }
+
+    static KTable<String, String> tables(StreamsBuilder builder, KTable<String, String> left, String kind) {
+        return switch (kind) {
+            case "tables" -> left.join(builder.<String, String>table("right"), PAIR);
+            case "left-tables" -> left.leftJoin(builder.<String, String>table("right"), PAIR);
+            case "outer-tables" -> left.outerJoin(builder.<String, String>table("right"), PAIR);
+            case "foreign" -> left.join(builder.<String, String>table("right"), Driver::reference, PAIR);
+            case "left-foreign" -> left.leftJoin(builder.<String, String>table("right"), Driver::reference, PAIR);
+            case "regroup" -> left.groupBy((key, value) -> KeyValue.pair(reference(value), value)).aggregate(
+                    () -> "0", (key, value, sum) -> plus(sum, value), (key, value, sum) -> plus(sum, "-" + value));
+            default -> throw new IllegalArgumentException(kind);
+        };
+    }
+
+    static String reference(String value) {
+        int number = Integer.parseInt(value);
+        return number % 5 == 0 ? null : String.valueOf(number % 4);
+    }
+
+    static String plus(String sum, String value) {
+        return String.valueOf(Integer.parseInt(sum) + Integer.parseInt(value));
     }
 
     static KStream<String, String> finals(KTable<Windowed<String>, String> totals) {

@@ -19,6 +19,7 @@ HERE = Path(__file__).parent
 WINDOWS = trial.WINDOW_KINDS
 STREAM_JOINS = ("inner", "left", "outer")
 TABLE_JOINS = ("table", "left-table", "global", "left-global")
+KINDS = (*WINDOWS, *STREAM_JOINS, *TABLE_JOINS)
 ORDERS = ("in order", "within grace", "past grace")
 
 
@@ -48,6 +49,8 @@ def random_case(kind, order, seed):
 
 
 def _with_end(case):
+    if case.kind not in KINDS:
+        return case.events
     return [*case.events, Event("left", "end", trial.END, -1)]
 
 
@@ -78,6 +81,7 @@ def _build(topology, case):
 
 
 def run_kafka_streams(cases):
+    """The words of each result of each case."""
     lines = [
         ";".join([f"{case.kind} {case.size} {case.step} {case.grace}", *map(_as_text, _with_end(case))])
         for case in cases
@@ -88,10 +92,11 @@ def run_kafka_streams(cases):
         subprocess.run([*maven, "dependency:build-classpath"], check=True)
         java = ["java", "-XX:TieredStopAtLevel=1", "-cp", listing.read_text(), HERE / "Driver.java", directory]
         output = subprocess.run(java, input="\n".join(lines), stdout=subprocess.PIPE, text=True, check=True).stdout
-    return [
-        _without_end(_parse(case, *result.split()) for result in line.split(";") if result)
-        for case, line in zip(cases, output.splitlines(), strict=True)
-    ]
+    return [[result.split() for result in line.split(";") if result] for line in output.splitlines()]
+
+
+def parse(case, results):
+    return _without_end(_parse(case, *words[1:]) for words in results)
 
 
 def _as_text(event):
