@@ -118,6 +118,7 @@ TARGETS = (
     _beats("window", "Kafka Streams", ("kafka-streams",), 1.3),
     _no_dearer("table-join"),
     _no_dearer("regrouping"),
+    _no_dearer("foreign-join"),
     Target(
         "typical: CPU per record against steady's and count's together",
         "cpu_us",

@@ -146,6 +146,9 @@ WORKLOADS = {
     ),
     "table-join": Workload("table_join", Input(per_second=300_000), _none, (OURS, "kafka-streams")),
     "regrouping": Workload("regrouping", Input(records=400_000), _none, (OURS, "kafka-streams"), "waves"),
+    "foreign-join": Workload(
+        "foreign_join", Input(records=300_000, keys=None), _none, (OURS, "kafka-streams"), "waves"
+    ),
     "timers": Workload("timers", _main, _none),
     "keys-100k": Workload("copy", _wide, _steady),
     "count-100k": Workload("count", _wide, _none, least_seconds=8),

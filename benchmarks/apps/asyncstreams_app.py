@@ -94,6 +94,9 @@ def table_join(jobs):
     return even.outer_join(odd, name="pairs").changes().map(newest)
 
 
+REFERRED = 10_000
+
+
 class Row(msgspec.Struct):
     key: str
     job: Job
@@ -123,8 +126,21 @@ def regrouping(jobs):
     return totals.changes().filter(lambda total: total and total.key).key_by(lambda total: total.key, key=str)
 
 
+def foreign_join(jobs):
+    """Every record is a new row, and refers to one of the first records."""
+
+    def reference(each: Job) -> str:
+        return f"{each.id % REFERRED:08d}"
+
+    def done(pair: tuple[Job, Job]) -> Done:
+        return Done(pair[0].n + pair[1].n)
+
+    referred = jobs.filter(lambda each: each.id < REFERRED).to_table(name="referred")
+    return jobs.to_table(name="rows").join(referred, on=reference, name="pairs").changes().map(done)
+
+
 JOBS = {steps.__name__: steps for steps in (copy, plain, flaky, http, limited, count, typical, keep, window, timers)}
-JOBS |= {steps.__name__: steps for steps in (table_join, regrouping)}
+JOBS |= {steps.__name__: steps for steps in (table_join, regrouping, foreign_join)}
 
 settings = {"dead_letter": f"{job.GROUP}-dead"} if job.JOB == "typical" else {}
 topology = Topology("benchmark", **settings)

@@ -44,6 +44,7 @@ public final class StreamsApp {
             case "count" -> count(builder, jobs);
             case "window" -> window(jobs);
             case "table_join" -> StreamsTables.join(jobs);
+            case "foreign_join" -> StreamsTables.joinByForeignKey(jobs);
             case "regrouping" -> StreamsTables.regroup(jobs);
             default -> jobs.mapValues(StreamsApp::work);
         };
