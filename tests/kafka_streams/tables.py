@@ -85,34 +85,45 @@ def _without_repeats(changes, is_erased):
     return kept
 
 
-def emptied_groups_stay(changes):
+def emptied_groups_stay(case, changes):
     """Values are above 0, so only an empty group has that sum."""
     return [change._replace(value=None) if change.value == (0,) else change for change in changes]
 
 
-def needless_deletions(changes):
+def needless_deletions(case, changes):
     return _without_repeats(changes, lambda value: value is None)
 
 
-def unchanged_pairs(changes):
+def absent_rows_deleted(case, changes):
+    """Erases the pairs that follow a tombstone for a key that its table does not have."""
+    rows, idle = {}, set()
+    for number, event in enumerate(case.events, 1):
+        if event.value is None and rows.get((event.topic, event.key)) is None:
+            idle.add(number)
+        rows[event.topic, event.key] = event.value
+    return [change for change in changes if change.value is None or change.record not in idle]
+
+
+def unchanged_pairs(case, changes):
     return _without_repeats(changes, lambda value: value is not None)
 
 
-def later_timestamps(changes):
+def later_timestamps(case, changes):
     return [change._replace(timestamp=None) for change in changes]
 
 
 def differences(case, ours, theirs):
     """The names of those that it takes to get from their changes to ours, or None if they cannot."""
     allowed = [emptied_groups_stay] if case.kind == "regroup" else [needless_deletions]
+    allowed += [absent_rows_deleted] if case.kind in JOINS else []
     allowed += [unchanged_pairs] if case.kind in FOREIGN_JOINS else []
     allowed += [] if case.order == "in order" else [later_timestamps]
 
     def agree(chosen):
         erased = theirs
         for difference in chosen:
-            erased = difference(erased)
-        return erased == (later_timestamps(ours) if later_timestamps in chosen else ours)
+            erased = difference(case, erased)
+        return erased == (later_timestamps(case, ours) if later_timestamps in chosen else ours)
 
     if not agree(allowed):
         return None

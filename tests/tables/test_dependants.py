@@ -65,7 +65,7 @@ async def test_a_restart_goes_on_from_the_last_page(harness, crash):
     await harness.restart(crash=crash)
     await harness.advance(10)
     assert tally(harness) == {1: MANY}
-    steps = [step for stage in harness.status().stages for step in stage.steps]
+    steps = harness.status().steps
     assert sum(step.done for step in steps if step.name.startswith("sink:t.pairs.repartition")) == MANY - done
 
 
