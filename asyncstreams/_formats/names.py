@@ -1,6 +1,9 @@
 """The names of internal topics and transactional ids, and the ids of records."""
 
 from hashlib import blake2b
+from typing import Final
+
+_new_id: Final = blake2b(digest_size=16).copy  # Quicker than setting a hash up each time.
 
 
 def changelog(group: str, name: str) -> str:
@@ -72,14 +75,20 @@ def origin(topic: str, partition: int) -> int:
 def record_id(group: str, topic: str, partition: int, offset: int, topic_id: str = "") -> bytes:
     """`topic_id` is given only for a topic that was made again."""
     place = f"{group} {topic} {partition} {offset}"
-    return blake2b((f"{place} {topic_id}" if topic_id else place).encode(), digest_size=16).digest()
+    return _id_of((f"{place} {topic_id}" if topic_id else place).encode())
 
 
 def child_id(parent: bytes, path: bytes) -> bytes:
-    return blake2b(parent + path, digest_size=16).digest() if path else parent
+    return _id_of(parent + path) if path else parent
 
 
 def row_id(topic: str, partition: int, key: bytes, slot: bytes, value: bytes) -> bytes:
     """The id of what follows when a stored row falls due. `topic` is the row's changelog."""
     head = f"{topic} {partition} {len(key)} {len(slot)} ".encode()
-    return blake2b(head + key + slot + value, digest_size=16).digest()
+    return _id_of(head + key + slot + value)
+
+
+def _id_of(data: bytes) -> bytes:
+    digest = _new_id()
+    digest.update(data)
+    return digest.digest()

@@ -1,25 +1,27 @@
 """The headers of a repartition topic: a stamp on each record, and watermarks between them."""
 
 import struct
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from asyncstreams._broker.protocol import Incoming
 from asyncstreams._formats import Unreadable, check_version
 
-VERSION = 1
-RESERVED = "asyncstreams."
-STAMP = "asyncstreams.stamp"
-WATERMARK = "asyncstreams.watermark"
+VERSION: Final = 1
+RESERVED: Final = "asyncstreams."
+STAMP: Final = "asyncstreams.stamp"
+WATERMARK: Final = "asyncstreams.watermark"
 
 # Flags of a stamp.
-LEADS = 1  # Nothing before this record was unfinished, so its stamp is a watermark too.
-REPLAYED = 2  # It comes from a dead letter.
+LEADS: Final = 1  # Nothing before this record was unfinished, so its stamp is a watermark too.
+REPLAYED: Final = 2  # It comes from a dead letter.
 
 # What a watermark says of its task.
-BEHIND, BUSY, IDLE = range(3)
+BEHIND: Final = 0
+BUSY: Final = 1
+IDLE: Final = 2
 
-_STAMP = struct.Struct(">BBqQ16s")
-_WATERMARK = struct.Struct(">BBqQq")
+_STAMP: Final = struct.Struct(">BBqQ16s")
+_WATERMARK: Final = struct.Struct(">BBqQq")
 
 
 class Watermark(NamedTuple):
@@ -35,7 +37,8 @@ def encode_stamp(flags: int, stamp: int, origin: int, record_id: bytes) -> bytes
 
 def decode_stamp(data: bytes | None) -> tuple[int, int, int, bytes]:
     """Flags, stamp, origin and id."""
-    return _STAMP.unpack(_checked(data, _STAMP, STAMP))[1:]
+    _, flags, stamp, origin, record_id = _STAMP.unpack(_checked(data, _STAMP, STAMP))
+    return flags, stamp, origin, record_id
 
 
 def encode_watermark(mark: Watermark) -> bytes:

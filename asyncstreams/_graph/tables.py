@@ -9,10 +9,10 @@ from asyncstreams._api.store import stored_name
 from asyncstreams._codecs import StateCodec, codec_for, state_codec
 from asyncstreams._core.job import Operator
 from asyncstreams._formats import names
-from asyncstreams._graph import hints
-from asyncstreams._graph.builder import Place, first_known, refuse_generator, require_plain, require_type
+from asyncstreams._graph import circles, hints
+from asyncstreams._graph.builder import Place, Rekeying, first_known, refuse_generator, require_plain, require_type
 from asyncstreams._operators.context import OperatorContext
-from asyncstreams._operators.derived import FilterRows, JoinRows, MapRows, ToTable, pair_codec
+from asyncstreams._operators.derived import CopyRows, FilterRows, JoinRows, MapRows, Relay, ToTable, pair_codec
 from asyncstreams._operators.table_rows import DERIVED, TableSpec
 from asyncstreams._operators.tables import Accumulator, Aggregate, TopicTable
 from asyncstreams._plan import UNKNOWN, Input, Stored
@@ -96,6 +96,10 @@ def joined(left: Place, right: Place, name: object, keeps: tuple[bool, bool]) ->
     """`keeps` says of each side whether a row of it that has no match is kept."""
     left.same_graph(right, "a join")
     label = stored_name(name, "A join's name")
+    if circles.feeds(left.graph, left.node, right.node):
+        left = _copied(left, label)
+    elif circles.feeds(left.graph, right.node, left.node):
+        right = _copied(right, label)
     sides = spec_of(left), spec_of(right)
     spec = TableSpec(label, partial(pair_codec, label, *sides))
     kind = "full join" if keeps[1] else "left join" if keeps[0] else "join"
@@ -105,6 +109,15 @@ def joined(left: Place, right: Place, name: object, keeps: tuple[bool, bool]) ->
     right.node.ports[DERIVED].append(place.node)
     place.node.beside = right.node
     return place
+
+
+def _copied(table: Place, join: str) -> Place:
+    """The same rows behind a topic. Joined in its own stage to a later one, a table would wait for its own time."""
+    relay = table.graph.add("relay", f"{join}-relay", Relay, exact=True)
+    table.graph.rekeyings[relay] = Rekeying(table.key, bytes | None, park=False)
+    spec = TableSpec(f"{join}-copy", spec_of(table).codec)
+    sent = derived(table).then(relay, bytes | None)
+    return add_table(sent, "table.copy", spec, f"copy of {table.node.name}", CopyRows, table.value)
 
 
 def pair_type(left: Any, right: Any, left_optional: bool, right_optional: bool) -> Any:

@@ -10,7 +10,9 @@ from types import CoroutineType
 from typing import Any
 
 from asyncstreams._codecs import Codec, StateCodec
+from asyncstreams._codecs.keys import key_codec
 from asyncstreams._core.job import Item, Job, Operator
+from asyncstreams._formats import names
 from asyncstreams._formats.tables import pack_pair, unpack_pair
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.table_rows import Change, TableRows, TableSpec, TableStep
@@ -58,6 +60,29 @@ class FilterRows(TableStep):
             answer.close()
             raise TypeError("A table's filter must be a plain function. Do async work in changes().map(...).")
         return bool(answer)
+
+
+class Relay(Operator):
+    """Sends a table's rows to its copy in another stage, under the keys that a `key_by` would give them there."""
+
+    def __init__(self, context: OperatorContext) -> None:
+        super().__init__(*context.identity)
+        topic = names.repartition(context.settings.group, self.name)
+        is_canonical = topic in context.canonical_topics
+        self._keys = key_codec(context.node.key_type, topic, self.name, canonical=True) if is_canonical else None
+
+    def apply(self, job: Job, item: Item) -> Operator | None:
+        change: Change = item.value
+        if self._keys is not None:
+            item.key = self._keys.encode(item.key_codec.load(item.key))
+        item.value = change.new
+        return self.next
+
+
+class CopyRows(TableStep):
+    def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
+        job.unskippable = True
+        return self.put_encoded(job, item, state, item.value)
 
 
 class JoinRows(TableStep):

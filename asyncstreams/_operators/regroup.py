@@ -19,6 +19,8 @@ from asyncstreams._state.values import StoredValues
 
 _UNSEEN: Final = b"\0"  # The sub of a group that is no row of its table.
 _CHECKSUM_MASK: Final = 0xFFFFFFFF
+_KEYS_REMEMBERED: Final = 4096
+_LONGEST_REMEMBERED: Final = 128
 
 
 class GroupBy(Stateful):
@@ -37,6 +39,7 @@ class GroupBy(Stateful):
         self._function = function
         self._sends_values = sends_values
         self._leaving_tag = self.tag + b"-"
+        self._written: dict[object, bytes] = {}
 
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         change: Change = item.value
@@ -59,7 +62,19 @@ class GroupBy(Stateful):
 
     def _group_of(self, data: bytes) -> bytes | None:
         group = self._function(self._given.decode(data))
-        return None if group is None else self._keys.dump(group)
+        if type(group) is not int and type(group) is not str:  # Others can be equal and still be written differently.
+            return None if group is None else self._keys.dump(group)
+        key = self._written.get(group)
+        if key is None:
+            key = self._keys.encode(group)
+            if len(key) <= _LONGEST_REMEMBERED:
+                self._remember(group, key)
+        return key
+
+    def _remember(self, group: object, key: bytes) -> None:
+        if len(self._written) >= _KEYS_REMEMBERED:
+            self._written.clear()
+        self._written[group] = key
 
     def _address(self, item: Item, group: bytes, message: bytes, tag: bytes) -> Item:
         item.value = message
@@ -111,7 +126,7 @@ class GroupTotal(TableStep):
             write(job, state, self.store, self._unseen, None)
         if not members and not checksum:
             return self.put(job, item, state, None, None)
-        total = self._start() if kept is None else None if stored is None else self._totals.decode(stored)
+        total = self._start() if kept is None else self._decoded(stored)
         if leaving is not None:
             total = self._subtract(total, self._value(leaving))
         if entering is not None:
@@ -125,6 +140,9 @@ class GroupTotal(TableStep):
     def read(self, rows: dict[bytes, Row], time: int) -> Any:
         row = rows.get(self.prefix)
         return None if row is None else self.codec.decode(row[0])
+
+    def _decoded(self, total: bytes | None) -> Any:
+        return None if total is None else self._totals.decode(total)
 
     def _value(self, data: bytes) -> Any:
         return None if self._given is None else self._given.decode(data)

@@ -131,3 +131,15 @@ async def test_a_deploy_cannot_add_a_total_to_groups_that_have_members(deploy):
     with pytest.raises(AsyncStreamsError, match="needs a grouping of accounts for balances and counts"):
         async with deploy(topology):
             pass
+
+
+async def test_a_table_joins_the_totals_of_its_own_rows():
+    topology = Topology("t")
+    bosses = topology.table("bosses", value=str)
+    reports = bosses.group_by(str, name="teams").count(name="reports")
+    staff = bosses.left_join(reports, name="staff")
+    async with Harness(topology, partitions=2) as harness:
+        for name, boss in [("ann", "board"), ("bob", "ann"), ("cy", "ann"), ("cy", "bob"), ("di", "bob"), ("di", None)]:
+            await harness.send("bosses", boss, name)
+        found = [await harness.get(staff, name) for name in ("ann", "bob", "cy", "di")]
+        assert found == [("board", 1), ("ann", 1), ("bob", None), None]
