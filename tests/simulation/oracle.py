@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing, suppress
 from itertools import count
 
-from asyncstreams import NotLocal, Topology, UsageError
+from asyncstreams import NotLocal, Topology
 from tests.simulation import relations
 from tests.simulation.model import DAWN
 from tests.simulation.scenario import GROUP, SOURCE, Arrival, Scenario
@@ -65,17 +65,6 @@ class TableScenario(Scenario):
         weights = range(1, len(self.relations) + 1)
         sources = random.choices(self.relations, weights, k=kind.inputs) if kind.inputs else []
         self.relations.append(kind(self._name("t") if self.relations else SOURCE, sources, random, self.keys))
-        if kind.inputs > 1 and self._waits_for_itself():
-            self.relations.pop()
-
-    def _waits_for_itself(self):
-        try:
-            self.topology(None)._compile({}, {})
-        except UsageError as error:
-            if "wait for itself" not in str(error):
-                raise
-            return True
-        return False
 
     def _changes(self, length):
         """A tombstone in each partition of an expiring table brings its time to the end."""

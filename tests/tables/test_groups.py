@@ -83,9 +83,11 @@ async def test_a_replay_mends_a_group_that_seemed_empty_without_its_dead_letter(
         await harness.send("accounts", Account("north", 7), "b")
         await harness.send("accounts", None, "b")
         assert await harness.get(totals, "north") is None
+        assert [row async for row in harness.scan(totals)] == []
         refused.clear()
         assert await harness.replay() == 1
         assert await harness.get(totals, "north") == 5
+        assert [row async for row in harness.scan(totals)] == [("north", 5)]
 
 
 async def test_a_change_of_a_group_is_never_skipped():

@@ -51,6 +51,10 @@ class FileBroker(MemoryBroker):
         self._transactional_ids.update([transactional_id] if transactional_id else [])
         return _Producer(self)
 
+    async def topic_config(self, topic: str) -> dict[str, str]:
+        """Outputs are printed, so none is too old to keep. A table's rows all have the time 0."""
+        return await super().topic_config(topic) | {"retention.ms": "-1"}
+
     async def read(
         self, partition: Partition, start: int, end: int | None, *, committed: bool = True
     ) -> AsyncGenerator[Fetched, None]:
