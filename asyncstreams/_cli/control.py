@@ -30,10 +30,12 @@ _VERBS = {
     "resume": ("lifts the pause that has this selector", _SELECTORS),
     "retry": ("tries now what waits for a retry or a breaker", _SELECTORS),
     "skip": ("gives up the oldest unfinished record of --key", ("key", "key_hex", "topic", "reason")),
+    "unskip": ("withdraws the skips of --key that have not found a record yet", ("key", "key_hex")),
     "set": ("overrides options of --step", ("step", *_OPTIONS, "reason")),
     "unset": ("gives --step the options of the code again", ("step",)),
     "list": ("prints the controls in force", ()),
 }
+_LIFTS = {"resume": "pause", "unset": "override", "unskip": "waiting skip"}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _NUMBER = r"\d{1,15}(?:\.\d{1,15})?"
 _UNIT = "|".join(_SECONDS)
@@ -83,7 +85,7 @@ def read_arguments(args: argparse.Namespace) -> dict[str, Any]:
         raise UsageError("Give --key or --key-hex, not both.")
     readers = {"key": KeyText, "key_hex": _bytes, "concurrency": _count, "rate": _rate, "timeout": _time}
     arguments = {name.removesuffix("_hex"): readers.get(name, str)(text) for name, text in given.items()}
-    needed = {"skip": "key", "set": "step", "unset": "step"}.get(verb)
+    needed = {"skip": "key", "unskip": "key", "set": "step", "unset": "step"}.get(verb)
     if needed and needed not in arguments:
         raise UsageError(f"{verb} needs {as_flag(needed)}.")
     return arguments
@@ -127,7 +129,7 @@ async def _control(plan: Plan, settings: Settings, verb: str, arguments: dict[st
         if verb == "skip" and result is None:
             raise AsyncStreamsError("Nothing was skipped, since the key has no unfinished record.")
         after = [result] if verb == "skip" else await controls.list()
-        _note(_what_happened(verb, before, after, "tenant" in arguments))
+        _note(_what_happened(verb, before, after, arguments))
         _show(after, "")
         if not await broker.group_members():
             effect = "so this has no effect" if verb == "retry" else "and will follow this when it starts"
@@ -136,14 +138,16 @@ async def _control(plan: Plan, settings: Settings, verb: str, arguments: dict[st
         await broker.close()
 
 
-def _what_happened(verb: str, before: list[Control], after: list[Control], is_tenant: bool) -> str:
+def _what_happened(verb: str, before: list[Control], after: list[Control], arguments: dict[str, Any]) -> str:
     rest = " These controls are in force:" if after else ""
     if verb == "skip":
         return "No worker has come to the record yet:" if after[0].offset is None else "Skipped:"
     if verb == "retry":
         return f"Asked the workers to try now.{rest}"
-    if verb in ("resume", "unset") and all(control in after for control in before) and not is_tenant:
-        return f"There was no such {'pause' if verb == 'resume' else 'override'} to lift.{rest}"
+    if verb == "resume" and not arguments and all(control in after for control in before):
+        return f"The whole app was not paused. Any tenant that failure_limit had paused goes on.{rest}"
+    if verb in _LIFTS and all(control in after for control in before) and "tenant" not in arguments:
+        return f"There was no such {_LIFTS[verb]} to lift.{rest}"
     return f"Done.{rest or ' No control is in force.'}"
 
 

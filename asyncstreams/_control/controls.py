@@ -116,6 +116,15 @@ class Controls:
         skip = Skip(self._wall(), id, keys, await self._ends(layout, topics), _reason(reason))
         return await self._outcome(skip, await self._write([skip]))
 
+    async def unskip(self, *, key: Any) -> None:
+        """Withdraws the key's skips that have not found their record yet."""
+        layout = await self._layout()
+        keys = await selectors.key_forms(layout, key, layout.inputs)
+        board = await self._board()
+        waiting = [skip for skip in board.all(Skip) if not board.taken_by(skip) and set(skip.keys) & set(keys)]
+        if waiting:
+            await self._write(lift=map(controls.key_of, waiting))
+
     async def set(
         self,
         step: str,
@@ -196,10 +205,10 @@ class Controls:
                 async for changes in batches:
                     for key, record in changes:
                         if isinstance(record, Answer) and record.skip == skip.id and record.record:
-                            return of_skip(skip, record.record)
+                            return of_skip(self._plan, skip, record.record)
                         if record is None and key == controls.key_of(skip):
                             return None
-        return of_skip(skip, None)
+        return of_skip(self._plan, skip, None)
 
 
 def _reason(reason: object) -> str:

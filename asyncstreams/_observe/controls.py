@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from asyncstreams._api.control import Control
 from asyncstreams._formats.controls import Override, Pause, Place, Selector, Skip
-from asyncstreams._observe.commands import command, flag, rate_text, readable, selector_flags
+from asyncstreams._observe.commands import command, flag, key_flag, rate_text, readable, selector_flags
 from asyncstreams._observe.text import key_text, printable
 from asyncstreams._plan import Plan
 from asyncstreams._topics.controls import Board
@@ -14,7 +14,7 @@ def in_force(plan: Plan, board: Board) -> list[Control]:
     """A skip is listed for as long as its record may still be unfinished."""
     found = [of_pause(plan, each) for each in board.all(Pause)]
     found += [_of_override(plan, each) for each in board.all(Override)]
-    found += [of_skip(each, board.taken_by(each)) for each in board.all(Skip)]
+    found += [of_skip(plan, each, board.taken_by(each)) for each in board.all(Skip)]
     return sorted(found, key=lambda control: control.since)
 
 
@@ -34,12 +34,12 @@ def of_pause(plan: Plan, pause: Pause) -> Control:
     )
 
 
-def of_skip(skip: Skip, place: Place | None) -> Control:
+def of_skip(plan: Plan, skip: Skip, place: Place | None) -> Control:
     key = _key(skip.keys)
     summary = f"A skip waits for the oldest unfinished record of key '{key}'."
     control = Control(kind="skip", summary=summary, since=skip.at / 1000, reason=printable(skip.reason), key=key)
     if place is None:
-        return control
+        return replace(control, undo=command(plan, "unskip", key_flag(skip.keys)))
     topic = printable(place.topic)
     summary = f"A skip takes {topic}[{place.number}] offset {place.offset}, of key '{key}'."
     return replace(control, summary=summary, topic=topic, partition=place.number, offset=place.offset)

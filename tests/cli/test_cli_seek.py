@@ -207,3 +207,16 @@ def test_seek_frees_an_app_whose_log_has_lost_its_end(operator, outsider, unique
     operator.write("@-in", [("k", "2", BASE)])
     operator.run()
     assert operator.rows("tail", "value") == [1, 1, 1, 2]
+
+
+@pytest.mark.slow
+def test_seek_refuses_to_change_which_record_a_skip_would_take(operator, outsider, unique):
+    operator.app("topology.source('@-in', value=int).sink('@-out')")
+    outsider.create(f"{unique}-in", 1)
+    operator.write("@-in", [("k", str(n), BASE + n) for n in range(2)], 0)
+    assert "No worker has come to the record yet" in operator("control skip --key k").err
+    assert "unskip --key k" in operator("seek --offset 1 --yes").message
+    assert "Done" in operator("control unskip --key k").err
+    assert operator.rows("seek --offset 1 --yes", "to") == [1]
+    operator.run()
+    assert [int(each.value()) for each in outsider.read(f"{unique}-out")] == [1]

@@ -157,3 +157,18 @@ async def test_a_skip_reaches_a_record_behind_a_key_by():
         await send_all(harness, [1, 3])
         assert (await harness.control.skip(key=1)).topic == "app.parity.repartition"
         assert outputs(harness) == [3]
+
+
+async def test_a_skip_that_has_not_found_its_record_can_be_withdrawn():
+    async with Harness(one_step(failing(0), name="call"), buffer_records=2) as harness:
+        await harness.control.pause(step="call")
+        await send_all(harness, range(1, 9))
+        for key in "78":
+            waiting = await harness.control.skip(key=key)
+            assert waiting.offset is None
+        assert waiting.undo.endswith("unskip --key 8")
+        await harness.control.unskip(key="8")
+        await harness.control.resume(step="call")
+        await harness.advance(5)
+        assert (dead(harness), sorted(outputs(harness))) == ([7], [1, 2, 3, 4, 5, 6, 8])
+        assert await harness.control.list() == []

@@ -9,6 +9,7 @@ from asyncstreams._broker.protocol import Broker, Partition
 from asyncstreams._cli.asking import ask, refuse_while_running
 from asyncstreams._cli.daily.moves import MOST_COUNTED, Changes, Move, Planner, downstream
 from asyncstreams._cli.daily.moving import UNMOVED, carry_out
+from asyncstreams._cli.daily.pending_skips import refuse_pending_skips
 from asyncstreams._cli.daily.reading import offsets_at, partitions_of, spans
 from asyncstreams._cli.daily.shell import Output, Row, connected, load, note
 from asyncstreams._cli.exits import CLEAN
@@ -87,6 +88,7 @@ class _Seeking:
             note(line)
         if not args.dry_run:
             self._require_choice(changes)
+            await refuse_pending_skips(broker, self._plan, settings.group, changes, UNMOVED)
         return changes
 
     async def move(self, changes: Changes, broker: Broker) -> None:
