@@ -42,9 +42,10 @@ class Record(Generic[K, V]):
         partition: int = 0,
         offset: int = 0,
         id: str = "",
+        replayed: bool = False,
     ) -> None:
         self._value = value
-        self._facts = (key, header_pairs(headers), timestamp_ms, topic, partition, offset, id)
+        self._facts = (key, header_pairs(headers), timestamp_ms, topic, partition, offset, id, replayed)
 
     @property
     def key(self) -> K:
@@ -83,6 +84,11 @@ class Record(Generic[K, V]):
         """An idempotency key that is the same after a retry, a crash, a repartition and a replay."""
         return self._facts[6]
 
+    @property
+    def replayed(self) -> bool:
+        """Whether it comes of a dead letter that was replayed, and so may be older than records that came before it."""
+        return self._facts[7]
+
     def header(self, name: str) -> bytes | None:
         """The value of the last header with this name, or None."""
         return next((value for found, value in reversed(self.headers) if found == name), None)
@@ -91,10 +97,15 @@ class Record(Generic[K, V]):
         return Record(self.key, value, *self._rest()[1:])
 
     def _rest(self) -> tuple[Any, ...]:
-        return self.value, self.headers, self.timestamp_ms, self.topic, self.partition, self.offset, self.id
+        origin = (self.topic, self.partition, self.offset)
+        return self.value, self.headers, self.timestamp_ms, *origin, self.id, self.replayed
+
+    def _identity(self) -> tuple[Any, ...]:
+        """A replayed record is the same record."""
+        return self.key, *self._rest()[:-1]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Record) and (self.key, self._rest()) == (other.key, other._rest())
+        return isinstance(other, Record) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return hash(self.id)

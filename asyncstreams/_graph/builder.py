@@ -15,6 +15,7 @@ from asyncstreams._config.settings import positive
 from asyncstreams._core.job import Operator
 from asyncstreams._graph import hints
 from asyncstreams._graph.checkpoints import checkpointed
+from asyncstreams._graph.placement import tell_placement
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.functions import is_async
 from asyncstreams._operators.table_rows import TableSpec
@@ -106,6 +107,7 @@ class Place(NamedTuple):
             if not exact:
                 raise UsageError(f"Step {name} has checkpoint=True, and needs name= too: results are stored under it.")
             build = checkpointed(kind, name, function, policy, build, result if kind == "key_by" else value)
+        tell_placement(self.graph.nodes, self.node, function)
         node = self.graph.add(kind, name, build, exact=exact)
         node.policy, node.function = policy, function
         node.waits = is_async(function) or bool(policy.run_in) or policy.checkpoint

@@ -44,6 +44,10 @@ class LiveRecord(Record[Any, Any]):
     def id(self) -> str:
         return self._job.id(self._item.path).hex()
 
+    @property
+    def replayed(self) -> bool:
+        return self._job.replayed
+
     def _with_value(self, value: Any) -> Record[Any, Any]:
         return LiveRecord(self._job, self._item.child(value, b""))
 

@@ -83,6 +83,7 @@ class Database(Resource[asyncpg.Pool]):
 
         self._steps.append(step)
         write.__name__ = name  # The step's default name.
+        vars(write)["__asyncstreams_placed__"] = step.placed
         return write
 
 

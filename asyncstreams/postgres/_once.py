@@ -27,6 +27,13 @@ class Once(Step):
         self._function = function
         self._name = name
 
+    def placed(self, *, after_state: bool, shares_records: bool) -> None:
+        if shares_records:
+            raise UsageError(
+                f"The function that once made for {self._name!r} is in two steps that one record can reach, so the "
+                "second would leave out what the first has applied. Call once for each step, with its own name."
+            )
+
     async def _plan(self, connection: asyncpg.Connection, records: Records) -> tuple[str, Work]:
         return self._name, partial(self._apply, {id_of(record): record for record in records})
 

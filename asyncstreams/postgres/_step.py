@@ -15,13 +15,14 @@ import asyncpg
 
 from asyncstreams import Record, UsageError
 from asyncstreams.postgres._tables import IDS, Table
-from asyncstreams.postgres._transactions import Transactions, Work, connected
+from asyncstreams.postgres._transactions import Transactions, Work, connected, is_lost
 
 log = logging.getLogger("asyncstreams.postgres")
 
 _PRUNE_EVERY = 60
 _PRUNE_ROWS = 10_000
 _LOG_EVERY = 10
+_CONNECTIONS_TRIED = 3  # For one call. The ids make that safe, even if a commit had gone through.
 
 # An id that another transaction has inserted makes this one wait for the outcome. In order, so they cannot deadlock.
 _CLAIM = """
@@ -67,6 +68,14 @@ class Step(ABC):
         self._prune_at = self._log_at = -math.inf
 
     @abstractmethod
+    def placed(self, *, after_state: bool, shares_records: bool) -> None:
+        """A topology has got a step with this function.
+
+        `after_state` says whether its values are worked out from state, and `shares_records` whether its records can
+        reach another such step.
+        """
+
+    @abstractmethod
     async def _plan(self, connection: asyncpg.Connection, records: Records) -> tuple[str, Work]:
         """The name that the ids are stored under, and what to do in the transaction."""
 
@@ -84,12 +93,22 @@ class Step(ABC):
             return
         if pool is not self._prepared:  # A test may have replaced the resource.
             await self.prepare(pool)
-        async with connected(pool) as connection:
-            name, work = await self._plan(connection, records)
-            await self._prune(connection, name, max(_PRUNE_ROWS, 2 * len(records)))
-            if name not in self._transactions:
-                self._transactions[name] = Transactions(name)
-            await self._transactions[name].run(connection, work)
+        for tries_left in reversed(range(_CONNECTIONS_TRIED)):
+            async with connected(pool) as connection:
+                try:
+                    await self._write(connection, records)
+                    return
+                except Exception as error:
+                    if not (tries_left and is_lost(connection)):
+                        raise
+                    log.warning("A batch has lost its connection (%s), and takes another.", type(error).__name__)
+
+    async def _write(self, connection: asyncpg.Connection, records: Records) -> None:
+        name, work = await self._plan(connection, records)
+        await self._prune(connection, name, max(_PRUNE_ROWS, 2 * len(records)))
+        if name not in self._transactions:
+            self._transactions[name] = Transactions(name)
+        await self._transactions[name].run(connection, work)
 
     async def _claim(
         self, connection: asyncpg.Connection, name: str, items: Mapping[str, Record[Any, Any]]

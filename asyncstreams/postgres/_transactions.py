@@ -74,6 +74,13 @@ async def connected(pool: asyncpg.Pool) -> AsyncIterator[asyncpg.Connection]:
             await pool.release(connection, timeout=GOODBYE)
 
 
+def is_lost(connection: asyncpg.Connection) -> bool:
+    try:
+        return bool(connection.is_closed())
+    except asyncpg.InterfaceError:  # The pool has taken it back.
+        return True
+
+
 class Transactions:
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,24 +1,13 @@
-"""`Database.upsert`, and how it tells an older change from a newer one.
-
-Offsets alone cannot: they start over when a topic is made again, timers have none, and the children of a record share
-one. Timestamps alone cannot, since they need not rise. Ids nearly can. Whatever a frozen worker still holds, its
-successor applies before anything newer of that key, so an item whose id is stored is not new.
-
-That leaves the older item that nobody has applied: a replayed dead letter, or one that the successor gave up. For those
-each row's last position is kept too, also after a delete.
-
-A stage with several inputs may take them in another order after a crash, and then an item that was applied brings a
-newer row than it did. So a run that made a row's last change may go on changing it: its own items come in key order.
-"""
+"""`Database.upsert`."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import asyncpg
 
+from asyncstreams.postgres._order import Position, furthest, replaces, replay_replaces
 from asyncstreams.postgres._rows import Row, row_of
-from asyncstreams.postgres._step import Known, Records, Step, digest, id_of
+from asyncstreams.postgres._step import Records, Step, digest, id_of
 from asyncstreams.postgres._tables import POSITIONS, Table
 from asyncstreams.postgres._target import Target
 from asyncstreams.postgres._transactions import Work
@@ -39,29 +28,6 @@ ON CONFLICT (id, name) DO UPDATE SET last = excluded.last, writer = excluded.wri
 """
 
 
-class Position(NamedTuple):
-    id: str
-    writer: str
-    topic: str
-    partition: int
-    offset: int
-    timestamp_ms: int
-
-
-def replaces(item: Position, last: Position | None, known: Known | None) -> bool:
-    """Whether `item` may change a row that `last` wrote. `known` is None if its id is new."""
-    if last is None or item.id == last.id:  # Writing the last again does no harm, and lets a reset refill the table.
-        return True
-    same_log = (item.topic, item.partition) == (last.topic, last.partition) and min(item.offset, last.offset) >= 0
-    if known is Known.COPY:
-        return False
-    if known is Known.APPLIED:
-        same_input = (item.topic, item.offset < 0) == (last.topic, last.offset < 0)  # Timers count as an input.
-        return same_log and item.offset > last.offset if same_input else item.writer == last.writer
-    # A lower offset with a later timestamp is what a topic that was made again brings.
-    return not (same_log and item.offset < last.offset and item.timestamp_ms <= last.timestamp_ms)
-
-
 class Upsert(Step):
     def __init__(self, table: Sequence[str], key: Sequence[str], schema: str | None, keep: float) -> None:
         super().__init__(schema, keep)
@@ -69,6 +35,10 @@ class Upsert(Step):
         self._key = key
         self._positions = Table(schema, POSITIONS)
         self._tables.append(self._positions)
+        self._after_state: set[bool] = set()  # Of each step that it is the function of.
+
+    def placed(self, *, after_state: bool, shares_records: bool) -> None:
+        self._after_state.add(after_state)
 
     async def _plan(self, connection: asyncpg.Connection, records: Records) -> tuple[str, Work]:
         target = await Target.describe(connection, self._table, self._key)
@@ -85,9 +55,16 @@ class Upsert(Step):
         deleted: dict[str, Row] = {}
         written: dict[str, Row] = {}
         left_out = 0
+        after_state = any(self._after_state) if len(self._after_state) == 1 else None
         for record, row, key, id in zip(records, rows, keys, ids, strict=True):
             position = Position(id, self._run, record.topic, record.partition, record.offset, record.timestamp_ms)
-            if not replaces(position, positions.get(key), known.get(id)):
+            last = positions.get(key)
+            if record.replayed:
+                is_newer = replay_replaces(position, last, known.get(id), after_state)
+                position = furthest(position, last)
+            else:
+                is_newer = replaces(position, last, known.get(id))
+            if not is_newer:
                 left_out += 1
                 continue
             positions[key] = position

@@ -5,7 +5,7 @@ from random import Random
 import asyncpg
 import pytest
 
-from asyncstreams import Reject, Retry, Topology, UsageError
+from asyncstreams import Reject, Topology, UsageError
 from asyncstreams.postgres import Database, _step, _transactions
 from asyncstreams.testing import Harness
 from tests.postgres.rig import ENTRIES, ONE_SERVER, enter, entries, opened, record, until
@@ -73,7 +73,7 @@ async def test_bad_data_is_a_dead_letter_and_can_be_replayed(shop, sql):
     assert sorted(await entries(sql)) == [-2, 1, 5]
 
 
-async def test_a_lost_connection_is_retried(shop, sql):
+async def test_a_lost_connection_is_retried_with_no_retry_option(shop, sql):
     calls = []
 
     async def enter_and_lose(connection, ids):
@@ -86,11 +86,35 @@ async def test_a_lost_connection_is_retried(shop, sql):
 
     topology = Topology("app", resources=[shop])
     step = shop.once(enter_and_lose, name="enter")
-    topology.source("in").records().map_batch(step, wait=0, retry=Retry(3, delay=0.001))
+    topology.source("in").records().map_batch(step, wait=0)
     async with Harness(topology, clock="real") as harness:
         await harness.send("in", 1)
         await until(lambda: entries(sql))
     assert (calls, await entries(sql)) == ([[1]] * 3, [1])
+
+
+async def test_a_connection_that_is_always_lost_is_a_failure(shop):
+    calls = []
+
+    async def lose(connection, ids):
+        calls.append(ids)
+        await connection.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+
+    write = shop.once(lose, name="lose")
+    async with opened(shop):
+        with pytest.raises(asyncpg.PostgresError):
+            await write([record(0, 0)])
+    assert len(calls) == 3
+
+
+def test_one_function_on_two_branches_is_refused():
+    write = Database("postgresql://localhost/shop").once(enter, name="enter")
+    for topology in (Topology("app"), Topology("app")):
+        topology.source("other").records().map_batch(write)
+        transfers = topology.source("in")
+        transfers.map(abs).records().map_batch(write)
+        with pytest.raises(UsageError, match="two steps that one record can reach"):
+            transfers.map(int).records().map_batch(write)
 
 
 async def test_overlapping_batches_share_out_their_items(shop, sql):
@@ -116,8 +140,7 @@ async def test_a_transaction_that_stands_still_is_ended_by_its_successor(shop, u
         await frozen.wait()
         await successor.once(enter, name="enter")([record(1, 1), record(2, 2)])
         thawed.set()
-        with pytest.raises(asyncpg.InterfaceError):
-            await first
+        await first  # On another connection, where it finds its id.
     assert await entries(sql) == [1, 2]
 
 

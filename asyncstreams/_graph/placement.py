@@ -1,0 +1,36 @@
+"""Tells a function where in the topology its step stands, if it has the attribute that asks for that.
+
+The functions of `asyncstreams.postgres` have it, since a record does not show what it has come through.
+"""
+
+from collections.abc import Sequence
+
+from asyncstreams._plan import Node
+
+_HOOK = "__asyncstreams_placed__"
+
+# They keep state, but what they pass on is made of one record.
+_PASS_VALUES_ON = ("distinct", "table", "to_table", "table.map", "table.filter")
+
+
+def tell_placement(nodes: Sequence[Node], parent: Node, function: object) -> None:
+    """For a step that is about to be added after `parent`."""
+    if (hook := getattr(function, _HOOK, None)) is None:
+        return
+    upstream = _with_ancestors(nodes, parent)
+    twins = [node for node in nodes if getattr(node.function, _HOOK, None) is hook]
+    hook(
+        after_state=any(_accumulates(node) for node in upstream),
+        shares_records=any(upstream & _with_ancestors(nodes, twin) for twin in twins),
+    )
+
+
+def _accumulates(node: Node) -> bool:
+    return node.kind not in _PASS_VALUES_ON and any(stored.shape != "timers" for stored in node.stores)
+
+
+def _with_ancestors(nodes: Sequence[Node], last: Node) -> set[Node]:
+    found = {last}
+    while parents := {node for node in nodes if node not in found and not found.isdisjoint(node.children)}:
+        found |= parents
+    return found
