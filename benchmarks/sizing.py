@@ -46,15 +46,14 @@ CASES = {
     "stateful-1": Case("storing", partitions=1, records=2000),
     "stateful-10": Case("storing", partitions=10, records=2000),
     "stateful-100": Case("storing", partitions=100, records=2000),
-    "few-keys": Case("hanging", keys=100),
-    "one-partition": Case("hanging", partitions=1),
-    "full-buffer": Case("hanging"),
-    "longer-backlog": Case("hanging", records=300_000),
-    "many-calls": Case("hanging", settings={"concurrency": 10_000}),
+    "calls-1k": Case("hanging", partitions=1),
+    "calls-10k": Case("hanging", partitions=1, settings={"concurrency": 10_000}),
+    "full-buffer": Case("hanging", keys=100),
+    "longer-backlog": Case("hanging", keys=100, records=300_000),
     "large-values": Case("hanging", records=2000, value_bytes=100_000),
     "keys-100k": Case("storing"),
     "keys-300k": Case("storing", records=300_000, keys=300_000),
-    "keys-100k-of-1k": Case("storing", value_bytes=1000),
+    **{f"values-{size}": Case("storing", 1, records=20_000, value_bytes=size) for size in (900, 1000, 4000, 10_000)},
 }
 
 latest = Store("latest", bytes)

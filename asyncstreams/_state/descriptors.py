@@ -1,4 +1,4 @@
-"""The process's limit on open files. A stateful task takes two for its state and about two for its producer."""
+"""The process's limit on open files. A stateful task takes two for its state, and a share of the connections."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ def shortage() -> str | None:
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             return (
-                "The process has too many open files, and each stateful partition needs about four. "
+                "The process has too many open files, and each stateful partition needs two or three. "
                 "Raise the hard limit (ulimit -Hn, or LimitNOFILE under systemd), or run more workers."
             )
     return None

@@ -64,7 +64,7 @@ async def test_every_query_uses_only_what_is_exported(samples):
 
 
 def test_the_manual_lists_the_alerts():
-    section = (DOCS / "monitoring.md").read_text().partition("### Alerts")[2].partition("\n#")[0]
+    section = (DOCS / "metrics.md").read_text().partition("## Alerts")[2].partition("\n#")[0]
     assert re.findall(r"^\| `(\w+)`", section, re.M) == [rule["alert"] for rule in RULES]
 
 

@@ -56,14 +56,17 @@ async def test_the_manual_lists_exactly_the_metrics_and_verdicts_that_there_are(
     (launch,) = await at_work(rig)
     async with client(launch.url) as session:
         served = set(re.findall(r"# TYPE asyncstreams_(\w+)", (await session.get("/metrics")).text))
-    manual = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
+    pages = ("metrics.md", "monitoring.md", "deploying.md", "upgrading.md")
+    docs = Path(__file__).parents[2] / "docs"
+    manual = "".join((docs / page).read_text() for page in pages)
 
-    def listed(section):
-        firsts = re.findall(r"^\| (`[^|]*)", manual.partition(f"## {section}")[2].partition("\n#")[0], re.M)
+    def listed(page, section):
+        text = (docs / page).read_text().partition(f"## {section}")[2].partition("\n#")[0]
+        firsts = re.findall(r"^\| (`[^|]*)", text, re.M)
         return set(re.findall(r"\w+", " ".join(firsts)))
 
-    assert listed("Metrics") == served >= set(re.findall(r"asyncstreams_(\w+)", manual))
-    assert listed("Verdicts") == set(get_args(Kind))
+    assert listed("metrics.md", "Metrics") == served >= set(re.findall(r"asyncstreams_(\w+)", manual))
+    assert listed("troubleshooting.md", "Verdicts") == set(get_args(Kind))
 
 
 async def test_it_is_healthy_and_not_ready_while_it_starts(rig):
