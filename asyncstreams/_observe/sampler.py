@@ -18,8 +18,8 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -44,6 +44,7 @@ _MUCH_OF_THE_WINDOW = 0.4
 _REMEMBER = 5.0
 _WARN_EVERY = 60.0
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(threading.__file__).parent))
+_READING_FRAMES = threading.Lock()  # Each worker of a process has a sampler, and they share its collector.
 
 
 class _Sample(NamedTuple):
@@ -134,7 +135,7 @@ class Sampler:
             attempt = caller.attempt
             return attempt.job if attempt else self._runners.scheduler.in_hand
         # It may be a task that a handler has started.
-        context = task.get_context() if hasattr(task, "get_context") else _running_context(self._frame())
+        context = task.get_context() if hasattr(task, "get_context") else _running_context(self._loop_thread)
         scope = context.get(SCOPE) if context else None
         return scope.job if scope and scope.shared is self._limits else None
 
@@ -195,19 +196,14 @@ class Sampler:
             return self._cpu_time()
         return (int(running) + int(runnable)) / 1e9 or self._cpu_time()
 
-    def _frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._loop_thread)
-
     def _where(self) -> str:
         """The innermost line of the user's own."""
-        frame = self._frame()
-        while frame:
+        for frame in _frames_of(self._loop_thread):
             path = frame.f_code.co_filename
             if path.startswith(_LIBRARIES[0]):
                 break
             if not path.startswith((*_LIBRARIES, "<frozen")) and "site-packages" not in path:
                 return f", at {printable(Path(path).name)}:{frame.f_lineno}"
-            frame = frame.f_back
         return ""
 
 
@@ -224,8 +220,38 @@ def _long_collections() -> int:
     return sum(int(each["collections"]) for each in generations)
 
 
-def _running_context(frame: FrameType | None) -> Any:
+def _running_context(thread: int) -> Any:
     """Before Python 3.12, only the loop's handle tells a task's context."""
-    while frame and frame.f_code is not asyncio.Handle._run.__code__:
-        frame = frame.f_back
-    return getattr(frame.f_locals.get("self"), "_context", None) if frame else None
+    for frame in _frames_of(thread):
+        if frame.f_code is asyncio.Handle._run.__code__:
+            with _no_collections():
+                return getattr(frame.f_locals.get("self"), "_context", None)
+    return None
+
+
+def _frames_of(thread: int) -> list[FrameType]:
+    """From the innermost on."""
+    frames = []
+    with _no_collections():
+        frame = sys._current_frames().get(thread)
+        while frame:
+            frames.append(frame)
+            frame = frame.f_back
+    return frames
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Python 3.11 may collect garbage while it makes the object of another thread's frame.
+
+    A finalizer can then let that thread run on and leave the frame, so the object is made from freed memory.
+    """
+    with _READING_FRAMES:
+        must_pause = sys.version_info < (3, 12) and gc.isenabled()
+        if must_pause:
+            gc.disable()
+        try:
+            yield
+        finally:
+            if must_pause:
+                gc.enable()

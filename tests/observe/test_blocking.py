@@ -1,6 +1,8 @@
 """What the sampling thread finds. These run on real time."""
 
 import asyncio
+import gc
+import sys
 import threading
 import time
 
@@ -128,3 +130,19 @@ async def test_no_thread_outlives_its_worker(rig):
     assert len(set(threading.enumerate()) - before) == 2
     await launch.stop()
     assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="Later versions collect garbage only between instructions.")
+async def test_no_garbage_is_collected_while_the_frames_of_the_loop_are_read(monkeypatch):
+    def current_frames(read=sys._current_frames):
+        could_collect.append(gc.isenabled())
+        return read()
+
+    could_collect = []
+    monkeypatch.setattr(sys, "_current_frames", current_frames)
+    topology = Topology("app")
+    topology.source("in", value=int).for_each(in_a_child_task(lambda: could_collect or time.sleep(0.01)))
+    async with Harness(topology) as harness:
+        while not could_collect:
+            await harness.send("in", 1, key="a")
+    assert not any(could_collect) and gc.isenabled()
