@@ -75,6 +75,26 @@ async def test_a_prefix_picks_the_keys_that_start_with_it(kind, key_type, keys, 
             assert sorted(found) == [key for key in keys if key[: len(prefix)] == prefix]
 
 
+@pytest.mark.parametrize("rekeyed", [False, True])
+async def test_a_join_by_foreign_key_gives_its_pairs_under_the_left_keys(rekeyed):
+    keys = [(shop, number) for shop in "ab" for number in range(6)]
+    topology = Topology("shop")
+    if rekeyed:
+        by_key = topology.source("orders", value=int).key_by(keys.__getitem__, key=tuple[str, int], name="by-key")
+        orders = by_key.to_table(name="rows")
+    else:
+        orders = topology.table("orders", key=tuple[str, int], value=int)
+    placed = orders.join(topology.table("countries", key=int, value=str), on=lambda order: order % 2, name="placed")
+    async with Harness(topology, partitions=2) as harness:
+        await harness.send("countries", "NO", 1)
+        for order, key in enumerate(keys):  # The even ones find no match, and are stored without a pair.
+            await harness.send("orders", order, str(order) if rekeyed else key)
+        expected = [(key, (order, "NO")) for order, key in enumerate(keys) if order % 2]
+        assert sorted(await pairs(harness.scan(placed))) == expected
+        assert sorted(await pairs(harness.scan(placed, prefix=("b",), remote=True))) == expected[3:]
+        assert [(key, await harness.get(placed, key, remote=True)) for key, _ in expected] == expected
+
+
 async def test_a_global_table_gives_equal_keys_once_and_in_their_type():
     @dataclass(frozen=True)
     class Size:
