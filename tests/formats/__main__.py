@@ -3,9 +3,11 @@
 import asyncio
 import json
 import shutil
+from tempfile import TemporaryDirectory
 
 from tests.formats.samples import GOLDEN, SAMPLES, derived_names, shown
 from tests.formats.stored_app import Day
+from tests.formats.stored_tables import TablesDay
 
 
 def save(name, content):
@@ -40,6 +42,11 @@ async def main():
     async with morning.harness:
         await morning.morning()
     save_by_line("topics.json", morning.dump())
+    with TemporaryDirectory() as state_dir:
+        tables = TablesDay(state_dir)
+        async with tables.harness:
+            await tables.morning()
+    save_by_line("tables.json", tables.dump())
     for lock in GOLDEN.rglob("lock"):
         lock.unlink()
 

@@ -93,9 +93,11 @@ def build(world):
 class Day:
     """With `stored`, it begins where the morning ended."""
 
+    build = staticmethod(build)
+
     def __init__(self, state_dir, stored=None):
         self.world = SimpleNamespace(mended=asyncio.Event(), refused={"bad", "worse"})
-        topology, self.sinks = build(self.world)
+        topology, self.sinks = self.build(self.world)
         start = NOON + (1000 * MORNING if stored else 0)
         self.harness = Harness(topology, partitions=2, start=start, state_dir=state_dir)
         self.cluster = self.harness._cluster
