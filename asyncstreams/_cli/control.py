@@ -10,6 +10,7 @@ import msgspec
 
 from asyncstreams._api.control import Control
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
+from asyncstreams._broker.brief import opened
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._calls.policies import Limit
 from asyncstreams._cli.exits import CLEAN
@@ -119,8 +120,7 @@ def _rate(text: str) -> Limit:
 async def _control(plan: Plan, settings: Settings, verb: str, arguments: dict[str, Any]) -> None:
     broker = KafkaBroker(settings)
     controls = Controls(plan, settings, broker, Environment(KafkaBroker))
-    try:
-        await broker.start()
+    async with opened(broker):
         if verb == "list":
             _show(await controls.list(), "No control is in force.")
             return
@@ -134,8 +134,6 @@ async def _control(plan: Plan, settings: Settings, verb: str, arguments: dict[st
         if not await broker.group_members():
             effect = "so this has no effect" if verb == "retry" else "and will follow this when it starts"
             _note(f"{settings.group} is not running, {effect}.")
-    finally:
-        await broker.close()
 
 
 def _what_happened(verb: str, before: list[Control], after: list[Control], arguments: dict[str, Any]) -> str:

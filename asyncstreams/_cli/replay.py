@@ -6,6 +6,7 @@ from collections.abc import Callable
 from random import Random
 
 from asyncstreams._api.record import DeadLetter
+from asyncstreams._broker.brief import opened
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
@@ -50,8 +51,7 @@ async def _replay(
 ) -> None:
     broker = KafkaBroker(settings)
     letters = Replay(broker, InternalTopics(broker, plan, settings, Random()), settings, wall, since=since)
-    try:
-        await broker.start()
+    async with opened(broker):
         if dry_run:
             count = 0
             async for _, _, letter in letters.waiting(where):
@@ -63,8 +63,6 @@ async def _replay(
             print(f"Replayed {counted(count, 'dead letter')}.")
             if count and not await broker.group_members():
                 print(f"{settings.group} is not running, and will handle them when it starts.", file=sys.stderr)
-    finally:
-        await broker.close()
 
 
 def letter_filter(args: argparse.Namespace) -> Callable[[DeadLetter], bool]:

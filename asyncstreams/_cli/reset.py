@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asyncstreams._api.errors import AsyncStreamsError
+from asyncstreams._broker.brief import opened
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Broker
 from asyncstreams._cli.asking import ask, refuse_while_running
@@ -55,14 +56,10 @@ def reset(args: argparse.Namespace) -> int:
 
 
 async def _survey(plan: Plan, settings: Settings) -> list[str]:
-    broker = KafkaBroker(settings)
-    try:
-        await broker.start()
+    async with opened(KafkaBroker(settings)) as broker:
         await refuse_while_running(broker, settings, _UNTOUCHED)
         counts = await broker.topics()
         own = {*internal_topics(Layout(plan, settings, counts), settings), *await _listed(broker, settings, counts)}
-    finally:
-        await broker.close()
     own.discard(names.source_ids(settings.group))  # Other systems still hold the ids that the app has given out.
     return sorted(own & counts.keys() - outside_topics(plan, settings).keys())
 
@@ -80,9 +77,8 @@ async def _listed(broker: Broker, settings: Settings, counts: Mapping[str, int])
 
 
 async def _delete(settings: Settings, topics: list[str], folders: list[Path]) -> None:
-    broker, manifest = KafkaBroker(settings), names.manifest(settings.group)
-    try:
-        await broker.start()
+    manifest = names.manifest(settings.group)
+    async with opened(KafkaBroker(settings)) as broker:
         await refuse_while_running(broker, settings, _UNTOUCHED)
         await broker.delete_group()
         try:
@@ -92,8 +88,6 @@ async def _delete(settings: Settings, topics: list[str], folders: list[Path]) ->
         except (AsyncStreamsError, OSError) as error:
             problem = str(error).removesuffix(".")
             raise AsyncStreamsError(f"{problem}. The reset is half done: run it again before the app.") from None
-    finally:
-        await broker.close()
 
 
 def _state_folders(settings: Settings) -> list[Path]:

@@ -9,6 +9,7 @@ import anyio
 import msgspec
 
 from asyncstreams._api.control import Control
+from asyncstreams._broker.brief import opened
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Broker, Partition, Refused
 from asyncstreams._cli.exits import CLEAN
@@ -52,9 +53,7 @@ def status(args: argparse.Namespace) -> int:
 
 
 async def _ask(plan: Plan, settings: Settings) -> tuple[dict[str, Any], list[Member]]:
-    broker = KafkaBroker(settings)
-    try:
-        await broker.start()
+    async with opened(KafkaBroker(settings)) as broker:
         layout = Layout(plan, settings, await broker.topics())
         layout.check_sources()
         committed = settings.isolation_level == "read_committed"
@@ -66,8 +65,6 @@ async def _ask(plan: Plan, settings: Settings) -> tuple[dict[str, Any], list[Mem
             members, why = await _hear(broker, topic, layout.feeds, workers)
         else:
             members, why = [], _NO_TOPIC.format(topic=topic)
-    finally:
-        await broker.close()
     partitions = [
         {"topic": topic, "partition": number} | {name: getattr(found, name) for name in _NUMBERS}
         for (topic, number), found in offsets.items()

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 
+from asyncstreams._broker.brief import opened
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._cli.child import Child
 from asyncstreams._cli.exits import CLEAN, FAILED
@@ -50,12 +51,8 @@ class Supervisor:
 
     async def _check_broker(self) -> None:
         """What would stop every worker at its start is better said once."""
-        broker = KafkaBroker(self._settings)
-        try:
-            await broker.start()
+        async with opened(KafkaBroker(self._settings)) as broker:
             Layout(self._plan, self._settings, await broker.topics()).check_sources()
-        finally:
-            await broker.close()
 
     def _signalled(self, number: int) -> None:
         self._signals += 1

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import TypeVar
 
+from asyncstreams._broker.brief import write_once
 from asyncstreams._broker.protocol import Broker, Incoming, Outgoing, OutOfRange, Partition, TopicSpec
 from asyncstreams._formats import Unreadable, controls, names
 from asyncstreams._formats.controls import Answer, Place, Record, RetryNow, Skip
@@ -97,8 +98,4 @@ class ControlsTopic:
         now = self._wall()
         batch: list[Outgoing] = [(controls.key_of(record), controls.encode(record), now, ()) for record in records]
         batch += [(key, None, now, ()) for key in lift]
-        producer = await self._broker.producer()
-        try:
-            return (await producer.send({self._partition: batch}))[self._partition]
-        finally:
-            await producer.close()
+        return await write_once(self._broker, self._partition, batch)

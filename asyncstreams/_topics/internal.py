@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from random import Random
 
 from asyncstreams._api.errors import AsyncStreamsError, BrokerError, UsageError
+from asyncstreams._broker.brief import write_once
 from asyncstreams._broker.protocol import Broker, Partition, Refused, TopicSpec
 from asyncstreams._config.settings import Settings, topic_name
 from asyncstreams._formats import manifest, names
@@ -253,12 +254,8 @@ class InternalTopics:
         return entries
 
     async def _write_manifest(self, now: int) -> None:
-        producer = await self._broker.producer()
-        try:
-            record = (manifest.KEY, manifest.encode(self.entries), now, ())
-            await producer.send({Partition(names.manifest(self._group), 0): [record]})
-        finally:
-            await producer.close()
+        record = (manifest.KEY, manifest.encode(self.entries), now, ())
+        await write_once(self._broker, Partition(names.manifest(self._group), 0), [record])
 
 
 async def read_manifest(broker: Broker, group: str, counts: Mapping[str, int]) -> dict[str, Entry]:

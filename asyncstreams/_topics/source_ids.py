@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection
 
+from asyncstreams._broker.brief import write_once
 from asyncstreams._broker.protocol import Broker, Partition, Refused, TopicSpec
 from asyncstreams._config.settings import Settings
 from asyncstreams._formats import manifest, names
@@ -53,9 +54,5 @@ class SourceIds:
         stored = manifest.decode_source_ids(await read_latest(broker, self._topic))
         if new := [manifest.encode_source_id(topic, id) for topic, id in found.items() if topic not in stored]:
             records = [(key, value, self._wall(), ()) for key, value in new]
-            producer = await broker.producer()
-            try:
-                await producer.send({Partition(self._topic, 0): records})
-            finally:
-                await producer.close()
+            await write_once(broker, Partition(self._topic, 0), records)
         self._first |= found | stored

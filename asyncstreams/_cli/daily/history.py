@@ -11,6 +11,7 @@ import msgspec
 
 from asyncstreams import _app
 from asyncstreams._api.record import Record
+from asyncstreams._broker.brief import opened
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Broker, Outgoing, Partition
 from asyncstreams._cli.daily.decoding import Decoder
@@ -30,9 +31,7 @@ from asyncstreams._topics.layout import Layout
 async def run_history(
     plan: Plan, settings: Settings, since: int, until: int, launched: Callable[[_app.Launch], None]
 ) -> None:
-    kafka = KafkaBroker(settings)
-    try:
-        await kafka.start()
+    async with opened(KafkaBroker(settings)) as kafka:
         layout = Layout(plan, settings, await kafka.topics())
         layout.check_sources()
         broker = _HistoryBroker(plan, settings, await kafka.topic_ids(layout.sources))
@@ -50,8 +49,6 @@ async def run_history(
             "state. Outputs go to standard output, and nothing is written to Kafka. Handlers make their real calls."
         )
         await Session(plan, settings, broker, feeders).run(launched)
-    finally:
-        await kafka.close()
 
 
 async def _copy_source_ids(kafka: Broker, broker: FileBroker, layout: Layout) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
+from asyncstreams._broker.brief import opened
 from asyncstreams._broker.kafka import KafkaBroker
 from asyncstreams._broker.protocol import Broker
 from asyncstreams._cli.files.printer import Printer
@@ -33,12 +34,8 @@ def connected(settings: Settings, work: Callable[[Broker], Awaitable[T]]) -> T:
     """SIGINT and SIGTERM cancel the work, and become `KeyboardInterrupt` once the connection is closed."""
 
     async def connect() -> T:
-        broker = KafkaBroker(settings)
-        try:
-            await broker.start()
+        async with opened(KafkaBroker(settings)) as broker:
             return await work(broker)
-        finally:
-            await broker.close()
 
     async def until_signal() -> T:
         task = asyncio.create_task(connect())
