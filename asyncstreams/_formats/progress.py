@@ -153,6 +153,14 @@ def decode_summary(metadata: str) -> Summary | None:
         raise Unreadable(f"The commit metadata is damaged ({error}).") from None
 
 
+def summary_if_readable(metadata: str) -> Summary | None:
+    """None also if it is damaged or of a later version. The partition's own task reports that as it takes over."""
+    try:
+        return decode_summary(metadata)
+    except Unreadable:
+        return None
+
+
 def decode(summary: Summary, detail: bytes) -> Progress:
     progress = Progress(summary.position, parked=summary.parked, timers_due=summary.timers_due)
     try:

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-import zlib
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from asyncstreams._api.errors import BrokerError
 from asyncstreams._broker.protocol import Broker, Committed, Partition, Unavailable
 from asyncstreams._config.settings import Settings
-from asyncstreams._formats import Unreadable, names, progress
-from asyncstreams._formats.progress import Progress, Spill
+from asyncstreams._formats import names, progress
+from asyncstreams._formats.progress import Progress
 from asyncstreams._task.context import WorkerContext
+from asyncstreams._task.stored_progress import read_progress
 from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.deploy_checks import stranded
 from asyncstreams._topics.layout import Feed
@@ -85,10 +85,7 @@ async def recover(
 
 def _why_new(marks: TopicMarks, partition: Partition, commit: Committed, top: int) -> str | None:
     """Why the topic cannot be the one that the commit is for. Raises if it is that one, and has less than was read."""
-    try:
-        summary = progress.decode_summary(commit.metadata)
-    except Unreadable:
-        summary = None
+    summary = progress.summary_if_readable(commit.metadata)
     if summary and summary.topic_mark and summary.offset == commit.offset:
         if marks.is_replaced(partition, summary.topic_mark):
             return "has another id than when its offset was committed"
@@ -146,47 +143,3 @@ def _reset(settings: Settings, partition: Partition, first: int, end: int, probl
             f"{partition} {problem}, and offset_reset is error. Set the group's offset, or offset_reset to earliest."
         )
     return first if settings.offset_reset == "earliest" else end
-
-
-async def read_progress(
-    broker: Broker, group: str, partition: Partition, commit: Committed, top: int, transactional: bool
-) -> Progress:
-    try:
-        summary = progress.decode_summary(commit.metadata)
-        if summary is None:
-            problem = "was written by another program" if commit.metadata else None
-        elif summary.offset != commit.offset:
-            problem = f"is for offset {summary.offset}, and the offset has been reset"
-        elif summary.position > top:
-            problem = "reaches past the end of the log"
-        elif isinstance(summary.detail, bytes):
-            return progress.decode(summary, summary.detail)
-        else:
-            return progress.decode(summary, await _read_spill(broker, group, partition, summary.detail))
-    except Unreadable as error:
-        if transactional and (await broker.committed([partition])).get(partition) != commit:
-            # Compaction may have removed what the older commit points to.
-            raise Unavailable(f"Another worker has committed {partition} during its takeover.") from None
-        if transactional:
-            raise Unreadable(
-                f"{partition}: {error} Going on could repeat records. To accept that, reset the group's offset for "
-                f"this partition to {commit.offset}."
-            ) from None
-        problem = f"cannot be read. {error}".removesuffix(".")
-    if problem:
-        log.warning("The commit metadata of %s %s. Going on from offset %d alone.", partition, problem, commit.offset)
-    return Progress(commit.offset)
-
-
-async def _read_spill(broker: Broker, group: str, partition: Partition, spill: Spill) -> bytes:
-    """The commit says where its own records are, so other tasks' open transactions need not be waited for."""
-    store = Partition(names.progress(group), 0)
-    prefix = progress.spill_key(*partition, "")
-    chunks = []
-    held = store.topic in await broker.topics([store.topic])
-    if held and (await broker.end_offsets([store], committed=False))[store] >= spill.end:
-        async for fetched in broker.read(store, spill.start, spill.end, committed=False):
-            chunks += [record.value or b"" for record in fetched.records if (record.key or b"").startswith(prefix)]
-    if zlib.crc32(detail := b"".join(chunks)) != spill.checksum:
-        raise Unreadable(f"Its progress is missing from {store.topic}.")
-    return detail

@@ -5,13 +5,12 @@ and ends the task: whoever takes it over next, this worker included, learns the 
 """
 
 import asyncio
-import zlib
 from collections.abc import Mapping
 
 import anyio
 
 from asyncstreams._api.errors import BrokerError
-from asyncstreams._broker.protocol import RECORD_OVERHEAD, Committed, MetadataTooLarge, Outgoing, Partition, Producer
+from asyncstreams._broker.protocol import Committed, MetadataTooLarge, Outgoing, Partition, Producer
 from asyncstreams._core.outbox import Outbox
 from asyncstreams._core.phase import Hold
 from asyncstreams._formats import names, progress
@@ -19,6 +18,7 @@ from asyncstreams._formats.progress import Progress, Spill
 from asyncstreams._task.committer import CommitTimer, MetadataLimit
 from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.driver import TaskDriver
+from asyncstreams._task.stored_progress import write_spill
 
 # Nobody sees outputs before the commit, so they are sent ahead of it only in requests worth their cost.
 _SEND_AT = 512 << 10
@@ -134,11 +134,7 @@ class TransactionalCommitter:
         return Committed(cut.offset, metadata)
 
     async def _spill(self, partition: Partition, detail: bytes) -> Spill:
-        store = self._context.destinations.get(names.progress(self._context.settings.group))
-        room = store.limit - RECORD_OVERHEAD - 512
+        group = self._context.settings.group
+        limit = self._context.destinations.get(names.progress(group)).limit
         now = self._context.environment.wall()
-        ends = []
-        for number, start in enumerate(range(0, max(1, len(detail)), room)):
-            record = (progress.spill_key(*partition, number), detail[start : start + room], now, ())
-            ends.append((await self._producer.send({store.partitions[0]: [record]}))[store.partitions[0]])
-        return Spill(ends[0] - 1, ends[-1], zlib.crc32(detail))
+        return await write_spill(self._producer, group, partition, detail, max_message_bytes=limit, now=now)

@@ -1,7 +1,7 @@
 """`until_caught_up`: waits on the group's commits, so that all workers come to the same conclusion."""
 
 from asyncstreams._broker.protocol import Committed, Partition
-from asyncstreams._formats import Unreadable, progress
+from asyncstreams._formats import progress
 from asyncstreams._task.context import WorkerContext
 
 
@@ -39,8 +39,5 @@ async def _reach(context: WorkerContext, ends: dict[Partition, int]) -> None:
 
 
 def _done(commit: Committed, end: int) -> bool:
-    try:
-        summary = progress.decode_summary(commit.metadata)
-    except Unreadable:
-        summary = None
+    summary = progress.summary_if_readable(commit.metadata)
     return commit.offset >= end and not (summary and (summary.parked or summary.timers_due))

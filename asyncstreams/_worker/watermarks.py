@@ -12,7 +12,7 @@ import anyio
 
 from asyncstreams._broker.protocol import Committed, Partition
 from asyncstreams._core.stream_time import Mark
-from asyncstreams._formats import Unreadable, progress
+from asyncstreams._formats import progress
 from asyncstreams._task.context import WorkerContext
 from asyncstreams._task.driver import TaskDriver
 from asyncstreams._worker.membership import Membership
@@ -88,12 +88,9 @@ class WatermarkPoller:
 
 
 def _watermarks(commits: Mapping[Partition, Committed]) -> dict[Partition, dict[int, Mark] | None]:
-    """None where a commit has no place for them. A commit that cannot be read is its own task's to report."""
+    """None where a commit has no place for them, or cannot be read."""
     found: dict[Partition, dict[int, Mark] | None] = {}
     for partition, commit in commits.items():
-        try:
-            summary = progress.decode_summary(commit.metadata)
-        except Unreadable:
-            summary = None
+        summary = progress.summary_if_readable(commit.metadata)
         found[partition] = summary.watermarks if summary and summary.offset == commit.offset else None
     return found

@@ -34,8 +34,8 @@ from asyncstreams._plan import Input, Plan, Stage
 from asyncstreams._state.cache import Changes
 from asyncstreams._state.keyed import StoreInfo
 from asyncstreams._task.program import Program
-from asyncstreams._task.recovery import read_progress
 from asyncstreams._task.restore import read_changes
+from asyncstreams._task.stored_progress import read_progress
 from asyncstreams._topics.grace import without_grace
 from asyncstreams._topics.internal import read_manifest
 from asyncstreams._topics.layout import Layout

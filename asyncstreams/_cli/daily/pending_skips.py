@@ -2,7 +2,7 @@
 
 from asyncstreams._api.errors import UsageError
 from asyncstreams._broker.protocol import Broker, Refused
-from asyncstreams._cli.daily.moves import Changes
+from asyncstreams._cli.daily.seek_plan import Changes
 from asyncstreams._environment import wall
 from asyncstreams._formats.controls import Skip
 from asyncstreams._observe.controls import of_skip

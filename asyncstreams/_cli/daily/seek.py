@@ -7,10 +7,10 @@ from functools import partial
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._broker.protocol import Broker, Partition
 from asyncstreams._cli.asking import ask, refuse_while_running
-from asyncstreams._cli.daily.moves import MOST_COUNTED, Changes, Move, Planner, downstream
-from asyncstreams._cli.daily.moving import UNMOVED, carry_out
 from asyncstreams._cli.daily.pending_skips import refuse_pending_skips
 from asyncstreams._cli.daily.reading import offsets_at, partitions_of, spans
+from asyncstreams._cli.daily.seek_commit import UNMOVED, carry_out
+from asyncstreams._cli.daily.seek_plan import MOST_COUNTED, Changes, Move, Planner, downstream
 from asyncstreams._cli.daily.shell import Output, Row, connected, load, note
 from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments

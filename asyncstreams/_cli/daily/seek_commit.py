@@ -1,18 +1,18 @@
 """Carries a seek out. If the app has transactions, all of it is one, so an interrupted seek has changed nothing."""
 
 import asyncio
-import zlib
 from contextlib import aclosing
 
 from asyncstreams._api.errors import AsyncStreamsError
-from asyncstreams._broker.protocol import RECORD_OVERHEAD, Broker, Committed, Partition, Producer
+from asyncstreams._broker.protocol import Broker, Committed, Partition, Producer
 from asyncstreams._cli.asking import refuse_while_running
-from asyncstreams._cli.daily.moves import Changes, Planner
 from asyncstreams._cli.daily.reading import batches
+from asyncstreams._cli.daily.seek_plan import Changes, Planner
 from asyncstreams._config.settings import Settings
 from asyncstreams._environment import wall
 from asyncstreams._formats import names, progress
-from asyncstreams._formats.progress import Progress, Spill
+from asyncstreams._formats.progress import Progress
+from asyncstreams._task.stored_progress import write_spill
 from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.layout import Layout
 
@@ -69,13 +69,9 @@ async def _metadata(
     detail = progress.encode_detail(new)
     if len(metadata := progress.encode(new, detail, mark)) <= _METADATA_LIMIT:
         return metadata
-    store = Partition(names.progress(group), 0)
-    room = int((await broker.topic_config(store.topic))["max.message.bytes"]) - RECORD_OVERHEAD - 512
-    ends = []
-    for number, start in enumerate(range(0, len(detail), room)):
-        record = (progress.spill_key(*partition, number), detail[start : start + room], wall(), ())
-        ends.append((await producer.send({store: [record]}))[store])
-    return progress.encode(new, Spill(ends[0] - 1, ends[-1], zlib.crc32(detail)), mark)
+    limit = int((await broker.topic_config(names.progress(group)))["max.message.bytes"])
+    spill = await write_spill(producer, group, partition, detail, max_message_bytes=limit, now=wall())
+    return progress.encode(new, spill, mark)
 
 
 async def _empty(broker: Broker, producer: Producer, changelog: Partition) -> None:

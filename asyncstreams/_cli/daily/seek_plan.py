@@ -17,11 +17,11 @@ from dataclasses import dataclass, field, replace
 from asyncstreams._api.durations import MIN_TIME
 from asyncstreams._broker.protocol import Broker, Committed, Partition
 from asyncstreams._cli.daily.reading import batches
-from asyncstreams._formats import Unreadable
-from asyncstreams._formats.progress import Progress, decode_summary
+from asyncstreams._formats.progress import Progress, summary_if_readable
 from asyncstreams._formats.stamps import is_watermark
 from asyncstreams._plan import Stage
-from asyncstreams._task.recovery import read_progress, skip_to
+from asyncstreams._task.recovery import skip_to
+from asyncstreams._task.stored_progress import read_progress
 from asyncstreams._task.topic_marks import TopicMarks
 from asyncstreams._topics.layout import Layout
 
@@ -114,10 +114,7 @@ class Planner:
         """One that was made again has not been read at all."""
         marks = TopicMarks(self._broker)
         await marks.learn([partition])
-        try:
-            summary = decode_summary(commit.metadata)
-        except Unreadable:
-            return False
+        summary = summary_if_readable(commit.metadata)
         return summary is not None and summary.topic_mark == marks.of(partition) != 0
 
     def _moved(self, old: Progress, target: int) -> Progress:
