@@ -11,9 +11,7 @@ from asyncstreams._broker.protocol import (
     Consumer,
     Fenced,
     MetadataTooLarge,
-    Outgoing,
     Partition,
-    Producer,
     Unavailable,
 )
 from asyncstreams._core.outbox import Outbox
@@ -24,6 +22,7 @@ from asyncstreams._task.background import Background
 from asyncstreams._task.committer import CommitTimer, MetadataLimit, Stale
 from asyncstreams._task.context import WorkerContext
 from asyncstreams._task.driver import TaskDriver
+from asyncstreams._task.plain_producer import PlainProducer
 
 log = logging.getLogger("asyncstreams")
 
@@ -39,7 +38,7 @@ class AtLeastOnceCommitter:
         self._limit = limit
         self._chores = chores
         self._attached: dict[Partition, Task] = {}
-        self._producer: Producer | None = None
+        self._producer = PlainProducer(context.broker)
         self._flushes: list[asyncio.Future[None]] = []
         self._to_send = asyncio.Event()
         self._to_repeat: set[Partition] = set()
@@ -184,6 +183,7 @@ class AtLeastOnceCommitter:
         await self.send_now()
 
     async def _keep_sending(self, outbox: Outbox) -> None:
+        """After a failure a whole send is repeated, so each key repeats a suffix and its last write wins."""
         try:
             while True:
                 await self._to_send.wait()
@@ -194,26 +194,11 @@ class AtLeastOnceCommitter:
                 flushes, self._flushes = self._flushes, []
                 if batches := outbox.take():
                     with self._context.pace.sending(outbox, self._share):
-                        await self._context.outage.outlast(partial(self._send, batches))
+                        await self._context.outage.outlast(partial(self._producer.send, batches))
                     self.set_limits()
                 outbox.acknowledged()
                 for flushed in flushes:
                     if not flushed.done():
                         flushed.set_result(None)
         finally:
-            await self._drop_producer()
-
-    async def _send(self, batches: dict[Partition, list[Outgoing]]) -> None:
-        """After a failure the whole of it is sent again, so each key repeats a suffix and its last write wins."""
-        self._producer = self._producer or await self._context.broker.producer()
-        try:
-            await self._producer.send(batches)
-        except (Unavailable, Fenced) as error:
-            await self._drop_producer()
-            raise Unavailable(str(error)) from error
-
-    async def _drop_producer(self) -> None:
-        if producer := self._producer:
-            self._producer = None
-            with anyio.CancelScope(shield=True):
-                await producer.close()
+            await self._producer.close()

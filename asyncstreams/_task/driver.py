@@ -230,10 +230,7 @@ class TaskDriver:
         self._alarm = self._loop.call_later(min(max(delay, 0), _LONGEST_ALARM), self._ring)
 
     def give_up(self, job: Job, operator: Operator, error: BaseException, attempts: int) -> Operator | None:
-        outcome = self._failures.give_up(job, operator, error, attempts)
-        if self.checkpoints and outcome is None and job.outputs:  # Its one output is its dead letter.
-            self.checkpoints.keep_for_replay(job)
-        return outcome
+        return self._failures.give_up(job, operator, error, attempts)
 
     def postponed(self, job: Job) -> None:
         if self._superseding:

@@ -13,9 +13,10 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncstreams._api.errors import BrokerError
-from asyncstreams._broker.protocol import Broker, Fenced, Outgoing, Partition, Producer, Unavailable
+from asyncstreams._broker.protocol import Broker, Outgoing, Partition
 from asyncstreams._core.job import Output
 from asyncstreams._task.outage import Outage
+from asyncstreams._task.plain_producer import PlainProducer
 
 
 class _Entry(NamedTuple):
@@ -28,11 +29,10 @@ class SendQueue:
 
     def __init__(self, broker: Broker, outage: Outage) -> None:
         self.sent = 0
-        self._broker = broker
         self._outage = outage
         self._waiting: dict[asyncio.Future[None], Output] = {}
         self._proven: set[str] = set()  # The topics whose last records were taken.
-        self._producer: Producer | None = None
+        self._producer = PlainProducer(broker)
         self._sending: asyncio.Task[None] | None = None
 
     def add(self, output: Output, acknowledged: asyncio.Future[None]) -> None:
@@ -49,7 +49,7 @@ class SendQueue:
         if self._sending:
             self._sending.cancel()
             await asyncio.wait([self._sending])
-        await self._drop_producer()
+        await self._producer.close()
 
     async def _send_all(self) -> None:
         while self._waiting:
@@ -65,7 +65,7 @@ class SendQueue:
             try:
                 await self._outage.outlast(partial(self._send, together))
             except Exception as error:
-                await self._drop_producer()
+                await self._producer.close()
                 await self._refused(together, error)
 
     async def _refused(self, entries: list[_Entry], error: Exception) -> None:
@@ -84,24 +84,15 @@ class SendQueue:
         """After a failure all that is still wanted is sent again, so each key repeats a suffix."""
         if all(entry.acknowledged.done() for entry in entries):
             return
-        self._producer = self._producer or await self._broker.producer()
+        await self._producer.connect()  # First, since callers may give up meanwhile.
         wanted = [entry for entry in entries if not entry.acknowledged.done()]
         batches: dict[Partition, list[Outgoing]] = {}
         for output, _ in wanted:
             record = (output.key, output.value, output.timestamp, output.headers)
             batches.setdefault(output.partition, []).append(record)
-        try:
-            await self._producer.send(batches)
-        except (Unavailable, Fenced) as error:
-            await self._drop_producer()
-            raise Unavailable(str(error)) from error
+        await self._producer.send(batches)
         self.sent += len(wanted)
         self._proven.update(partition.topic for partition in batches)
         for _, acknowledged in wanted:
             if not acknowledged.done():
                 acknowledged.set_result(None)
-
-    async def _drop_producer(self) -> None:
-        if producer := self._producer:
-            self._producer = None
-            await producer.close()
