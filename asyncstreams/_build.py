@@ -20,8 +20,8 @@ COMPILED = {
         *("stream_time", "task", "timers", "turns"),
     ),
     "_calls": (
-        *("call", "caller", "checkpoint_rows", "gates", "limits", "lines", "record_tenant", "step_lines", "tenants"),
-        "timing",
+        *("breakers", "call", "caller", "checkpoint_rows", "gates", "limits", "lines", "record_tenant", "step_lines"),
+        *("tenants", "timing"),
     ),
     "_operators": (
         *("batches", "destination", "fan", "joins", "live", "merge", "process", "repartition", "sinks", "sources"),

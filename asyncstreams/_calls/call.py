@@ -91,20 +91,20 @@ class Call(Operator):
         self._plain_type = kind
         return False
 
-    def tenant(self, item: Item) -> Hashable:
+    def breaker_key(self, item: Item) -> Hashable:
         breaker = self.policy.breaker
         return (breaker._key(item.value),) if breaker and breaker._key else None
 
-    def enter(self, gate: Gate, job: Job, tenant: Hashable) -> bool:
+    def enter(self, gate: Gate, job: Job, breaker_key: Hashable) -> bool:
         """Whether the call may be made now. If not, the gate keeps the job."""
         retries = self.oldest_retries(job)
         if retries is not None and retries.out_of_time:
             raise OutOfTime from retries.error
         if self.lines is None:
-            return gate.enter(job, tenant, retries)
+            return gate.enter(job, breaker_key, retries)
         if not self.lines.reserve(job):
             gate.withdraw(job)
-        elif gate.enter(job, tenant, retries):
+        elif gate.enter(job, breaker_key, retries):
             self.lines.admit(job)
             return True
         elif job.waits_for is Wait.BREAKER:

@@ -11,8 +11,9 @@ from collections.abc import Callable, Hashable
 from contextvars import Context
 from typing import Any, Final
 
+from asyncstreams._calls.breakers import Outcome
 from asyncstreams._calls.call import Call
-from asyncstreams._calls.gates import Gate, Outcome
+from asyncstreams._calls.gates import Gate
 from asyncstreams._calls.retries import Excused, outcome_of, unwrap
 from asyncstreams._calls.scope import SCOPE, Shared
 from asyncstreams._calls.timing import Deadlines, TimeSlices
@@ -82,17 +83,17 @@ class Caller:
             if not has_slot:
                 self.scheduler.wait_for_slot(job)
                 break
-            tenant: Hashable = None
+            breaker_key: Hashable = None
             try:
                 if at.gate is not None:
-                    tenant = at.tenant(job.item)
-                    if not at.enter(at.gate, job, tenant):
+                    breaker_key = at.breaker_key(job.item)
+                    if not at.enter(at.gate, job, breaker_key):
                         break
             except BaseException as error:
                 at.withdraw(job)
                 at = at.recover(job, error)
                 continue
-            attempt = self._begin(job, at, tenant)
+            attempt = self._begin(job, at, breaker_key)
             try:
                 result = at.call(job, job.item) if job.call is None else job.call
             except BaseException as error:
@@ -109,9 +110,9 @@ class Caller:
             job.task.keep(job)
         return None
 
-    def _begin(self, job: Job, step: Call, tenant: Hashable) -> Attempt:
+    def _begin(self, job: Job, step: Call, breaker_key: Hashable) -> Attempt:
         self._check_context()
-        self.attempt = attempt = Attempt(self, job, step, tenant)
+        self.attempt = attempt = Attempt(self, job, step, breaker_key)
         _set_scope(attempt)
         if self._variables > 1:
             self._pristine = self._context.copy()
@@ -196,10 +197,10 @@ class Attempt:
     _stops: int = 0  # How many of them are in a wait that its timeout does not count.
     _remaining: float = math.inf
 
-    def __init__(self, caller: Caller, job: Job | None, step: Call | None, tenant: Hashable) -> None:
+    def __init__(self, caller: Caller, job: Job | None, step: Call | None, breaker_key: Hashable) -> None:
         self.own_job = job  # None once the call has ended.
         self.step = step
-        self.tenant = tenant
+        self.breaker_key = breaker_key
         self._caller = caller
 
     @property
@@ -283,7 +284,7 @@ class Attempt:
 def _leave_gate(gate: Gate, attempt: Attempt, job: Job, error: BaseException | None) -> BaseException | None:
     cause = None if error is None else unwrap(error)
     outcome = Outcome.UNKNOWN if attempt.abandoned else outcome_of(cause)
-    if gate.leave(job, attempt.tenant, outcome) and outcome is Outcome.FAILURE and isinstance(cause, Exception):
+    if gate.leave(job, attempt.breaker_key, outcome) and outcome is Outcome.FAILURE and isinstance(cause, Exception):
         excused = Excused()
         excused.__cause__ = error
         return excused

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from random import Random
 
 from asyncstreams._api.errors import Reject, RetryAfter
-from asyncstreams._calls.gates import Outcome
+from asyncstreams._calls.breakers import Outcome
 from asyncstreams._calls.policies import Retry
 from asyncstreams._codecs import Pending
 from asyncstreams._core.job import Job, Wait

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from asyncstreams._calls.adaptive import AdaptiveLimit
-from asyncstreams._calls.gates import Circuits, Gate
+from asyncstreams._calls.breakers import Circuits
+from asyncstreams._calls.gates import Gate
 from asyncstreams._calls.limits import Limiter
 from asyncstreams._calls.policies import Breaker, Limit, Policy
 from asyncstreams._calls.step_lines import StepLines

@@ -145,8 +145,8 @@ class OnTimer(Process):
         name = slot.partition(b"\0")[2].decode()
         return self._invoke(job, item, Timer(item.key_codec.load(item.key), name, utc(timer.due)))
 
-    def tenant(self, item: Item) -> Hashable:
-        return None  # A timer has no value to tell its tenant by.
+    def breaker_key(self, item: Item) -> Hashable:
+        return None  # A timer has no value to give the breaker's `key`.
 
 
 class LiveContext(Context[Any]):

@@ -62,7 +62,7 @@ def _probe(job: Job) -> None:
     step = job.operator
     if isinstance(step, Call) and step.gate and step.gate.circuits and step.gate.circuits.open:
         with suppress(Exception):  # The breaker's `key` fails again in the job's turn, where that is handled.
-            step.gate.circuits.probe_now(step.tenant(job.item), job)
+            step.gate.circuits.probe_now(step.breaker_key(job.item), job)
 
 
 async def _wake(driver: TaskDriver, parking: Parking, selection: Selection) -> None:
