@@ -123,8 +123,8 @@ class Call(Operator):
 
     def abandon(self, job: Job) -> None:
         """A call whose result nobody wants has ended."""
-        for part in self.parts(job):
-            part.task.finish(part)
+        for record in self.stands_for(job):
+            record.task.finish(record)
 
     def recover(self, job: Job, error: BaseException) -> Operator | None:
         return self.recover_since(job, error, self.now())

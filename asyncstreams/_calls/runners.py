@@ -139,7 +139,7 @@ class Runners:
 
 
 def _jobs_of(attempt: Attempt | None) -> list[Job]:
-    return attempt.step.parts(attempt.own_job) if attempt and attempt.step and attempt.own_job else []
+    return attempt.step.stands_for(attempt.own_job) if attempt and attempt.step and attempt.own_job else []
 
 
 def _interrupt(task: asyncio.Task[None], attempt: Attempt, *, abandon: bool) -> None:

@@ -5,7 +5,7 @@ from asyncstreams._formats import names
 from asyncstreams._plan import Plan
 from asyncstreams._topics.layout import CHECKPOINTS, PARKED, Layout
 
-_SHELVES = {PARKED: "parked records", CHECKPOINTS: "checkpoints"}
+_CHANGELOG_ROLES = {PARKED: "parked records", CHECKPOINTS: "checkpoints"}
 
 
 def outside_topics(plan: Plan, settings: Settings) -> dict[str, str]:
@@ -32,8 +32,8 @@ def internal_topics(layout: Layout, settings: Settings) -> dict[str, str]:
     for stage in stages:
         topics |= dict.fromkeys(stage.feeds, "repartition")
         for unit in layout.units_of(stage):
-            for name, topic in layout.shelves(stage, unit[0]).items():
-                topics[topic] = f"{_SHELVES.get(name, 'state')}, compacted"
+            for name, topic in layout.changelogs(stage, unit[0]).items():
+                topics[topic] = f"{_CHANGELOG_ROLES.get(name, 'state')}, compacted"
     if topics:
         topics[names.manifest(group)] = "what the app stores, compacted"
     if any(stage.transactional for stage in stages):

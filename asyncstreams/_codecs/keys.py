@@ -213,7 +213,7 @@ class KeyIndex:
             )
 
 
-class ForeignKeys:
+class KeyFormCheck:
     """Samples the keys that a stage keeps state by, and warns if their producer writes them in another form."""
 
     def __init__(self, annotation: Any, topic: str) -> None:

@@ -125,8 +125,8 @@ class Operator:
         """Takes the operator that follows each of its outputs."""
         self.next = ports[0]
 
-    def parts(self, job: Job) -> list[Job]:
-        """The records' jobs on whose behalf `job` stands here."""
+    def stands_for(self, job: Job) -> list[Job]:
+        """The records' jobs on whose behalf `job` is here: a batch's records, a part's record, or else itself."""
         return [job]
 
     def shed(self, job: Job, unwanted: Callable[[Job], bool]) -> list[Job]:

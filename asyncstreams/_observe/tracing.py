@@ -147,25 +147,25 @@ class Tracing:
     def _calling(self, step: Call, job: Job) -> Iterator[None]:
         """The span of one attempt. A batch has no one parent, so it links to its records."""
         attributes = {"asyncstreams.attempt": job.attempt}
-        parts = step.parts(job)
+        records = step.stands_for(job)
         if not step.takes_batches:
-            parent, links = self._context(parts[0]), []
+            parent, links = self._context(records[0]), []
         else:
-            parent, links = Context(), _links([self._context(part) for part in parts])
-            attributes["messaging.batch.message_count"] = len(parts)
+            parent, links = Context(), _links([self._context(record) for record in records])
+            attributes["messaging.batch.message_count"] = len(records)
         span = self._tracer.start_span(step.name, parent, attributes=attributes, links=links)
         try:
             with self._within(trace.set_span_in_context(span, parent)):
                 yield
         except BaseException as error:
             if not isinstance(unwrap(error), RetryAfter):
-                self._record(span, parts[0] if parts else job, unwrap(error))
+                self._record(span, records[0] if records else job, unwrap(error))
             raise
         finally:
             span.end()
 
     def _within_record(self, step: Call, job: Job) -> AbstractContextManager[None]:
-        return self._within(self._context(step.parts(job)[0]))
+        return self._within(self._context(step.stands_for(job)[0]))
 
     @contextmanager
     def _within(self, current: Context) -> Iterator[None]:

@@ -245,7 +245,7 @@ class _BatchCall(Step):
         self._step = step
         self._parks = context.stage.parks
 
-    def parts(self, job: Job) -> list[Job]:
+    def stands_for(self, job: Job) -> list[Job]:
         batch: _Batch = job.item.value
         return [ticket.job for ticket in batch.tickets]
 
@@ -260,7 +260,7 @@ class _BatchCall(Step):
         return [ticket.job for ticket in leaving]
 
     def oldest_retries(self, job: Job) -> RetryState | None:
-        failed = [retries for part in self.parts(job) if (retries := part.retries_here) is not None]
+        failed = [retries for each in self.stands_for(job) if (retries := each.retries_here) is not None]
         return min(failed, key=lambda retries: retries.began, default=None)
 
     def call(self, job: Job, item: Item) -> Any:

@@ -62,7 +62,7 @@ class Recall(_Around):
         self._release.connect(ports)
 
     def apply(self, job: Job, item: Item) -> Operator | None:
-        owner = self.step.parts(job)[0]
+        owner = self.step.stands_for(job)[0]
         rows: TaskCheckpoints = owner.task.checkpoints
         record = rows.of(owner)
         slot = rows.slot(owner, item.path, self.name, "", 0)
@@ -86,7 +86,7 @@ class _Save(_Around):
     def apply(self, job: Job, item: Item) -> Operator | None:
         if not isinstance(item, _Asked):
             raise RuntimeError("the step has not passed on the item that it was given")
-        owner = self.step.parts(job)[0]
+        owner = self.step.stands_for(job)[0]
         rows: TaskCheckpoints = owner.task.checkpoints
         value = self.codec.encode(item.value, self.label)
         result = self.codec.decode(value, self.label)
@@ -110,7 +110,7 @@ class _Release(_Around):
     def apply(self, job: Job, item: Item) -> Operator | None:
         if not isinstance(item, _Asked):
             raise RuntimeError("only Recall sends items here")
-        owner = self.step.parts(job)[0]
+        owner = self.step.stands_for(job)[0]
         rows: TaskCheckpoints = owner.task.checkpoints
         record = rows.of(owner)
         job.underway = not (item.has_waited or rows.is_durable(record))

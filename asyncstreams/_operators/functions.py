@@ -13,14 +13,14 @@ def is_async(function: Any) -> bool:
     return any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in candidates)
 
 
-def gather(function: Callable[[Any], Any], value: Any) -> Any:
+def collect(function: Callable[[Any], Any], value: Any) -> Any:
     results = function(value)
     if isinstance(results, AsyncIterable) or inspect.isawaitable(results):
-        return gather_async(lambda _: results, None)
+        return collect_async(lambda _: results, None)
     return _listed(results)
 
 
-async def gather_async(function: Callable[[Any], Any], value: Any) -> list[Any]:
+async def collect_async(function: Callable[[Any], Any], value: Any) -> list[Any]:
     results = function(value)
     if inspect.isawaitable(results):
         results = await results

@@ -61,7 +61,7 @@ class PartCall(Map):
         super().__init__(context, function)
         self.needs_slot = True
 
-    def parts(self, job: Job) -> list[Job]:
+    def stands_for(self, job: Job) -> list[Job]:
         return [_gathering_of(job).record]
 
     def abandon(self, job: Job) -> None:

@@ -5,7 +5,7 @@ import logging
 from asyncstreams._api.durations import SECONDS_END, epoch_ms, looks_like_seconds, utc
 from asyncstreams._calls.record_tenant import TenantFinder
 from asyncstreams._codecs import codec_for
-from asyncstreams._codecs.keys import ForeignKeys
+from asyncstreams._codecs.keys import KeyFormCheck
 from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._plan import Input
@@ -38,8 +38,8 @@ class Source(Operator):
         self._timed = entry.timestamp is not None or (context.stage.timed and entry.kind != "repartition")
         self._earliest = SECONDS_END  # Timestamps between these two need no closer look.
         self._latest = -1
-        keeps_foreign_keys = context.stage.joint and entry.kind != "repartition" and not as_json
-        self._foreign_keys = ForeignKeys(entry.key, topic) if keeps_foreign_keys else None
+        stores_by_given_keys = context.stage.joint and entry.kind != "repartition" and not as_json
+        self._key_check = KeyFormCheck(entry.key, topic) if stores_by_given_keys else None
 
     def apply(self, job: Job, item: Item) -> Operator | None:
         data = item.value
@@ -60,8 +60,8 @@ class Source(Operator):
             self._expects_keys = False
             message = "%s has records with a null key, which run in no order. Give them keys, or set order=."
             self._warnings.rarely(self, message, self._topic)
-        if self._foreign_keys is not None and item.key is not None and not self._foreign_keys.check(item.key):
-            self._foreign_keys = None
+        if self._key_check is not None and item.key is not None and not self._key_check.check(item.key):
+            self._key_check = None
         item.value = value
         return self.next
 

@@ -11,7 +11,7 @@ from asyncstreams._codecs import Codec, by_own_type
 from asyncstreams._codecs.keys import key_codec
 from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._operators.context import OperatorContext
-from asyncstreams._operators.functions import first_match, gather, gather_async, is_async
+from asyncstreams._operators.functions import collect, collect_async, first_match, is_async
 from asyncstreams._operators.live import LiveRecord
 from asyncstreams._plan import UNKNOWN
 
@@ -66,10 +66,10 @@ class ForEach(Step):
 
 
 class FlatMap(Step):
-    """The results are gathered inside the call, so that its timeout and retries cover a generator's whole run."""
+    """The results are collected inside the call, so that its timeout and retries cover a generator's whole run."""
 
     def __init__(self, context: OperatorContext, function: Callable[[Any], Any]) -> None:
-        super().__init__(context, partial(gather_async if is_async(function) else gather, function))
+        super().__init__(context, partial(collect_async if is_async(function) else collect, function))
         self.expands = True
         self._spread = _Spread(context)
 

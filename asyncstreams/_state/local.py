@@ -7,7 +7,7 @@ from asyncstreams._formats.rows import EVENT, Row
 from asyncstreams._state import timer_index
 from asyncstreams._state.cache import Changes, StateCache
 from asyncstreams._state.keyed import COLD, KEY_COST, ROW_COST, StoreInfo
-from asyncstreams._state.sqlite import Checkpoint, SqliteStore
+from asyncstreams._state.sqlite import Bookmark, SqliteStore
 
 
 class LocalState:
@@ -47,10 +47,10 @@ class LocalState:
                 found[key][slot] = row
         return found
 
-    async def save(self, checkpoints: Mapping[str, Checkpoint]) -> None:
+    async def save(self, bookmarks: Mapping[str, Bookmark]) -> None:
         """Writes the sealed commit to disk, once the broker has it."""
-        if checkpoints:
-            await self.offload(self.disk.write, self.cache.sealed, checkpoints)
+        if bookmarks:
+            await self.offload(self.disk.write, self.cache.sealed, bookmarks)
         self.cache.mark_saved()
 
     async def turn_page(self, clock: int) -> None:

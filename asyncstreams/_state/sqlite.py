@@ -18,7 +18,7 @@ from asyncstreams._state.database import Corrupt, Database
 from asyncstreams._state.keyed import COLD, ROW_COST
 from asyncstreams._state.statements import AT_PLACES, Place, Statement, listing, writing
 
-__all__ = ["Checkpoint", "Corrupt", "SqliteStore"]
+__all__ = ["Bookmark", "Corrupt", "SqliteStore"]
 
 _FIRST_STEP = 8
 _WARM = f"key IN carray(?) AND slot < x'{COLD.hex()}'"
@@ -29,7 +29,7 @@ _PACKED_FROM = """SELECT CAST(group_concat(key || slot || value, '') AS BLOB),
 _PACKED = _PACKED_FROM + "rows WHERE "
 
 
-class Checkpoint(NamedTuple):
+class Bookmark(NamedTuple):
     """How much of one changelog partition the file holds."""
 
     token: str
@@ -42,9 +42,9 @@ class SqliteStore:
         self.path = path
         self._database = Database(path)
 
-    def open(self) -> dict[str, Checkpoint]:
+    def open(self) -> dict[str, Bookmark]:
         self._database.open()
-        return {topic: Checkpoint(*rest) for topic, *rest in self._query("SELECT * FROM changelogs")}
+        return {topic: Bookmark(*rest) for topic, *rest in self._query("SELECT * FROM changelogs")}
 
     def close(self) -> None:
         self._database.close()
@@ -55,9 +55,9 @@ class SqliteStore:
     def is_empty(self) -> bool:
         return not self._query("SELECT 1 FROM rows LIMIT 1")
 
-    def write(self, changes: Mapping[Place, Row | None], checkpoints: Mapping[str, Checkpoint]) -> None:
+    def write(self, changes: Mapping[Place, Row | None], bookmarks: Mapping[str, Bookmark]) -> None:
         """Applies rows, each under its key and slot, together with the positions that they reach."""
-        positions = [(topic, *mark) for topic, mark in checkpoints.items()]
+        positions = [(topic, *mark) for topic, mark in bookmarks.items()]
         with self._database.use() as connection:
             variables = connection.limit(apsw.SQLITE_LIMIT_VARIABLE_NUMBER)
             connection.execute("BEGIN")

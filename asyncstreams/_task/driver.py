@@ -29,7 +29,7 @@ from asyncstreams._task.idleness import IdleDrift
 from asyncstreams._task.parking import Parking
 from asyncstreams._task.program import Program
 from asyncstreams._task.recovery import Start
-from asyncstreams._task.restore import checkpoint
+from asyncstreams._task.restore import bookmark
 from asyncstreams._task.superseding import Superseding
 from asyncstreams._task.watermarks import Announcer, Upstream
 from asyncstreams._topics.layout import CHECKPOINTS
@@ -195,7 +195,7 @@ class TaskDriver:
         if self.checkpoints:
             self.checkpoints.committed()
         if self.state:
-            await self.state.save({topic: checkpoint(self._context, topic, end) for topic, end in ends.items()})
+            await self.state.save({topic: bookmark(self._context, topic, end) for topic, end in ends.items()})
         if self.parking and ends:
             await self.parking.saved()
             self.task.wake()

@@ -16,7 +16,7 @@ from asyncstreams._broker.protocol import Fetched, OutOfRange, Partition
 from asyncstreams._core.phase import Life, Phase
 from asyncstreams._state.cache import Changes
 from asyncstreams._state.keyed import StoreInfo
-from asyncstreams._state.sqlite import Checkpoint, Corrupt
+from asyncstreams._state.sqlite import Bookmark, Corrupt
 from asyncstreams._task.background import background
 from asyncstreams._task.committer import Stale
 from asyncstreams._task.context import WorkerContext
@@ -30,8 +30,8 @@ _WARM_WITHIN = 2000  # A copy has caught up if it holds all that was committed t
 class Tail:
     """How far the copy of one changelog partition is. A busy changelog's end moves on, so it is chased in laps."""
 
-    def __init__(self, saved: Checkpoint, end: int, now: int) -> None:
-        self.checkpoint = saved
+    def __init__(self, saved: Bookmark, end: int, now: int) -> None:
+        self.bookmark = saved
         self.end = end
         self.caught_up = False  # Whether it ever has.
         self._goal: tuple[int, int] | None = (end, now)  # An end that it has yet to reach, and when that was the end.
@@ -40,20 +40,20 @@ class Tail:
 
     @property
     def lag(self) -> int:
-        return max(0, self.end - self.checkpoint.position)
+        return max(0, self.end - self.bookmark.position)
 
     def is_warm(self, now: int) -> bool:
-        return not self.lag or (self._lapped and now - self.checkpoint.at < _WARM_WITHIN)
+        return not self.lag or (self._lapped and now - self.bookmark.at < _WARM_WITHIN)
 
     def advance(self, fetched: Fetched, now: int) -> None:
-        self.checkpoint = self.checkpoint._replace(position=fetched.position)
+        self.bookmark = self.bookmark._replace(position=fetched.position)
         self.note_end(fetched.end, now)
 
     def note_end(self, end: int, now: int) -> None:
         self.end = max(self.end, end)
         goal = self._goal if self.lag else (self.end, now)
-        if goal and self.checkpoint.position >= goal[0]:
-            self.checkpoint = self.checkpoint._replace(at=goal[1])
+        if goal and self.bookmark.position >= goal[0]:
+            self.bookmark = self.bookmark._replace(at=goal[1])
             self._lapped = True
             self._goal = None
         if self.lag and self._goal is None:
@@ -124,12 +124,12 @@ class Follower:
 
     async def _read(self, partition: Partition, tail: Tail) -> None:
         context = self._context
-        reading = context.broker.read(partition, tail.checkpoint.position, None, committed=True)
+        reading = context.broker.read(partition, tail.bookmark.position, None, committed=True)
         async with aclosing(reading) as batches:
             async for fetched in batches:
                 now = context.environment.wall()
                 # Half the time, since a batch may be as much older than the moment at which it is seen here.
-                if tail.caught_up and now - tail.checkpoint.at > tombstones_kept(context, partition.topic) / 2:
+                if tail.caught_up and now - tail.bookmark.at > tombstones_kept(context, partition.topic) / 2:
                     raise Stale(f"It was behind {partition} for so long that it may have missed deletions.")
                 async with self._turn:
                     await anyio.lowlevel.checkpoint_if_cancelled()
@@ -139,4 +139,4 @@ class Follower:
         changes: Changes = {}
         read_changes(self._stores[fetched.partition], fetched, changes)
         tail.advance(fetched, seen_at)
-        await self._context.offload(self.disk.write, changes, {fetched.partition.topic: tail.checkpoint})
+        await self._context.offload(self.disk.write, changes, {fetched.partition.topic: tail.bookmark})

@@ -122,7 +122,7 @@ class TaskLifecycle:
             return
         if fetched.out_of_range:
             queue = next(queue for queue in driver.task.queues if queue.partition == fetched.partition)
-            driver.background.start(self._find_footing(queue, fetched.position))
+            driver.background.start(self._after_out_of_range(queue, fetched.position))
         else:
             driver.receive(fetched)
             if self._awaits_records and fetched.records:
@@ -261,7 +261,7 @@ class TaskLifecycle:
         finally:
             self.restoring = None
 
-    async def _find_footing(self, queue: InputQueue, missing: int) -> None:
+    async def _after_out_of_range(self, queue: InputQueue, missing: int) -> None:
         context = self._context
         partition = queue.partition
         feed = self.feeds[partition]

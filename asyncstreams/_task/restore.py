@@ -13,7 +13,7 @@ from asyncstreams._formats.rows import PARKED_RECORD
 from asyncstreams._state.cache import Changes, StateCache
 from asyncstreams._state.keyed import StoreInfo
 from asyncstreams._state.local import LocalState
-from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
+from asyncstreams._state.sqlite import Bookmark, Corrupt, SqliteStore
 from asyncstreams._task.context import WorkerContext
 from asyncstreams._topics.layout import CHECKPOINTS
 
@@ -54,7 +54,7 @@ class Restore:
         async with turns if self.progress.total > _SHORT else nullcontext():
             for partition in partitions:
                 await self._catch_up(partition, saved[partition].position, ends[partition], saved[partition].at)
-        await offload(self.disk.write, {}, {each.topic: checkpoint(context, each.topic, ends[each]) for each in ends})
+        await offload(self.disk.write, {}, {each.topic: bookmark(context, each.topic, ends[each]) for each in ends})
         if self.progress.total > len(partitions):
             seconds = (context.environment.wall() - began) / 1000
             log.info("Restored %s from %s changelog offsets in %.1f s", self._task, f"{self.progress.total:,}", seconds)
@@ -63,7 +63,7 @@ class Restore:
             cache.large_keys = context.large_keys
         return LocalState(cache, self.disk, offload, await offload(self.disk.count, PARKED_RECORD))
 
-    async def open(self) -> tuple[dict[Partition, Checkpoint], dict[Partition, int]]:
+    async def open(self) -> tuple[dict[Partition, Bookmark], dict[Partition, int]]:
         """Opens the file, emptied if it cannot be trusted. Returns where to read each changelog from, and its end."""
         context = self._context
         partitions = list(self._stores)
@@ -73,11 +73,11 @@ class Restore:
         starts, ends = await asyncio.gather(
             context.broker.start_offsets(partitions), context.broker.end_offsets(partitions, committed=False)
         )
-        fresh = {each: checkpoint(context, each.topic, starts[each]) for each in partitions}
+        fresh = {each: bookmark(context, each.topic, starts[each]) for each in partitions}
         saved = await self._open(starts, ends)
         return {each: saved.get(each.topic, fresh[each]) for each in partitions}, ends
 
-    async def _open(self, starts: dict[Partition, int], ends: dict[Partition, int]) -> dict[str, Checkpoint]:
+    async def _open(self, starts: dict[Partition, int], ends: dict[Partition, int]) -> dict[str, Bookmark]:
         offload = self._context.offload
         try:
             saved = await offload(self.disk.open)
@@ -91,7 +91,7 @@ class Restore:
         return await offload(self.disk.open)
 
     def _distrust(
-        self, topic: str, saved: Checkpoint, starts: dict[Partition, int], ends: dict[Partition, int]
+        self, topic: str, saved: Bookmark, starts: dict[Partition, int], ends: dict[Partition, int]
     ) -> str | None:
         topics = self._context.topics
         partition = Partition(topic, self._task.number)
@@ -121,13 +121,13 @@ class Restore:
                 position = min(fetched.position, end)
                 if len(changes) >= _ROWS_A_WRITE or size >= most:
                     await (writing or asyncio.sleep(0))
-                    reached = checkpoint(context, partition.topic, position)._replace(at=since)
+                    reached = bookmark(context, partition.topic, position)._replace(at=since)
                     writing = context.offload(self.disk.write, changes, {partition.topic: reached})
                     changes = {}
                     size = 0
                 await asyncio.sleep(0)
         await (writing or asyncio.sleep(0))
-        await context.offload(self.disk.write, changes, {partition.topic: checkpoint(context, partition.topic, end)})
+        await context.offload(self.disk.write, changes, {partition.topic: bookmark(context, partition.topic, end)})
 
     def _report(self, offsets: int) -> None:
         self.progress.done += offsets
@@ -156,5 +156,5 @@ def tombstones_kept(context: WorkerContext, topic: str) -> int:
     return int(context.topics.configs[topic].get("delete.retention.ms", 86_400_000))
 
 
-def checkpoint(context: WorkerContext, topic: str, position: int) -> Checkpoint:
-    return Checkpoint(context.topics.token(topic), position, context.environment.wall())
+def bookmark(context: WorkerContext, topic: str, position: int) -> Bookmark:
+    return Bookmark(context.topics.token(topic), position, context.environment.wall())

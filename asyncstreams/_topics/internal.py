@@ -217,7 +217,7 @@ class InternalTopics:
                 for topic in inputs:
                     if layout.feeds[topic].input.kind == "repartition":
                         specs.append(TopicSpec(topic, counts.setdefault(topic, size), _REPARTITIONED))
-                for name, topic in layout.shelves(stage, unit[0]).items():
+                for name, topic in layout.changelogs(stage, unit[0]).items():
                     roomy = await self._roomy(layout, inputs) if name == PARKED else {}
                     specs.append(TopicSpec(topic, size, COMPACTED | roomy))
         if any(stage.transactional for stage in self.plan.stages):
@@ -234,7 +234,7 @@ class InternalTopics:
         for stage, units in zip(self.plan.stages, layout.units, strict=True):
             shapes |= dict.fromkeys(stage.feeds, ("repartition", ""))
             for unit in units:
-                for name, topic in layout.shelves(stage, unit[0]).items():
+                for name, topic in layout.changelogs(stage, unit[0]).items():
                     inputs = " ".join(each for each in unit if not layout.feeds[each].replays)
                     shape = stage.stores[name].shape if name in stage.stores else name.removeprefix(".")
                     shapes[topic] = (shape, inputs if name == PARKED else "")

@@ -10,7 +10,7 @@ from asyncstreams._config.settings import Settings, nearest
 from asyncstreams._formats import names
 from asyncstreams._plan import Input, Node, Plan, Stage
 
-PARKED = ".parked"  # The name of the shelf of parked records. No store can have it.
+PARKED = ".parked"  # The name that parked records are stored under. No user's store can have it.
 CHECKPOINTS = ".checkpoints"
 
 
@@ -73,7 +73,7 @@ class Layout:
         named.add(names.reports(group))
         named |= {names.replay(group, topic) for topic in self.inputs}
         for stage, units in zip(self.plan.stages, self.units, strict=True):
-            named |= {topic for unit in units for topic in self.shelves(stage, unit[0]).values()}
+            named |= {topic for unit in units for topic in self.changelogs(stage, unit[0]).values()}
         return named | {dead_letter} if dead_letter else named
 
     @property
@@ -97,14 +97,14 @@ class Layout:
     def partitions(self, topics: list[str]) -> list[Partition]:
         return [Partition(topic, number) for topic in topics for number in range(self.counts.get(topic, 0))]
 
-    def shelves(self, stage: Stage, first_topic: str) -> dict[str, str]:
+    def changelogs(self, stage: Stage, first_topic: str) -> dict[str, str]:
         """The changelog topic of each thing that a task of the stage stores."""
-        shelves = {name: names.changelog(self.group, name) for name in stage.stores}
+        changelogs = {name: names.changelog(self.group, name) for name in stage.stores}
         if stage.parks:
-            shelves[PARKED] = names.parked(self.group, first_topic)
+            changelogs[PARKED] = names.parked(self.group, first_topic)
         if stage.checkpoints:
-            shelves[CHECKPOINTS] = names.checkpoints(self.group, first_topic)
-        return shelves
+            changelogs[CHECKPOINTS] = names.checkpoints(self.group, first_topic)
+        return changelogs
 
     def check_sources(self) -> None:
         for topic in self.sources:
@@ -120,9 +120,9 @@ class Layout:
             for unit in units:
                 inputs = {topic: counts[topic] for topic in unit if topic in counts and not self.feeds[topic].replays}
                 _require_equal(inputs, [topic for topic in inputs if self.feeds[topic].input.kind == "repartition"])
-                shelves = self.shelves(stage, unit[0])
-                shelves.pop(CHECKPOINTS, None)  # They go by offset and not by key, so their topic can grow.
-                for changelog in shelves.values():
+                changelogs = self.changelogs(stage, unit[0])
+                changelogs.pop(CHECKPOINTS, None)  # They go by offset and not by key, so their topic can grow.
+                for changelog in changelogs.values():
                     for topic, count in inputs.items():
                         if (kept := counts.get(changelog, count)) != count:
                             raise BrokerError(

@@ -13,13 +13,13 @@ from asyncstreams import NotLocal, Store, Topology
 from asyncstreams._formats.rows import EVENT, NO_CLOCK
 from asyncstreams._state import database
 from asyncstreams._state.directory import StateDirectory
-from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
+from asyncstreams._state.sqlite import Bookmark, Corrupt, SqliteStore
 from asyncstreams.testing import Harness
 from tests.formats.samples import GOLDEN
 from tests.runtime.fleet import until
 
 SLOT = b"s\0"
-POSITIONS = {"t": Checkpoint("token", 7, 1)}
+POSITIONS = {"t": Bookmark("token", 7, 1)}
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_no_flipped_bit_changes_what_is_read(disk):
 
 def test_a_flipped_bit_in_the_wal_of_a_killed_worker_takes_it_back_to_an_earlier_commit(disk, tmp_path):
     for position in range(3):
-        disk.write({(b"key", SLOT): (b"value %d" % position, NO_CLOCK, 0)}, {"t": Checkpoint("token", position, 1)})
+        disk.write({(b"key", SLOT): (b"value %d" % position, NO_CLOCK, 0)}, {"t": Bookmark("token", position, 1)})
     left = shutil.copy(disk.path, tmp_path / "left.sqlite")
     wal = shutil.copy(f"{disk.path}-wal", tmp_path / "left.sqlite-wal")
     flip(wal, wal.read_bytes().index(b"value 2"))
@@ -91,7 +91,7 @@ def test_a_file_of_the_first_release_gets_checksums_and_keeps_its_rows(tmp_path,
     with closing(sqlite3.connect(old, isolation_level=None)) as release:
         release.execute("INSERT INTO rows VALUES (x'00', x'00', ?, 0, 0)", [b"the last write" * 100_000])
         rows = release.execute("SELECT * FROM rows ORDER BY key, slot").fetchall()
-        positions = {topic: Checkpoint(*rest) for topic, *rest in release.execute("SELECT * FROM changelogs")}
+        positions = {topic: Bookmark(*rest) for topic, *rest in release.execute("SELECT * FROM changelogs")}
         if ending == "killed":
             shutil.copy(f"{old}-wal", f"{path}-wal")
         else:

@@ -14,7 +14,7 @@ from asyncstreams._state.cache import StateCache
 from asyncstreams._state.global_store import GlobalStore
 from asyncstreams._state.keyed import COLD, StoreInfo
 from asyncstreams._state.local import LocalState
-from asyncstreams._state.sqlite import Checkpoint, Corrupt, SqliteStore
+from asyncstreams._state.sqlite import Bookmark, Corrupt, SqliteStore
 from asyncstreams._state.timer_index import TimerIndex
 from asyncstreams._testing.repeatable import inline
 
@@ -48,11 +48,11 @@ def test_the_disk_holds_what_was_written(disk, seed):
     random, model, slots = Random(seed), {}, [*SLOTS, COLD + b"cold"]
     for position in range(60):
         places = [(random.choice(KEYS), random.choice(slots)) for _ in range(random.choice((0, 1, 3, 70)))]
-        disk.write(changes := {place: some_row(random) for place in places}, {"t": Checkpoint("token", position, 1)})
+        disk.write(changes := {place: some_row(random) for place in places}, {"t": Bookmark("token", position, 1)})
         apply(model, changes)
         if random.random() < 0.1:
             disk.close()
-            assert disk.open() == {"t": Checkpoint("token", position, 1)}
+            assert disk.open() == {"t": Bookmark("token", position, 1)}
         keys = random.sample(KEYS, random.randrange(9))
         warm = [(key, slot, row) for (key, slot), row in model.items() if key in keys and slot in SLOTS]
         assert sorted(disk.load(keys)) == sorted(warm)
@@ -123,7 +123,7 @@ class Store:
     async def step_commit(self):
         """Seals, or saves what was sealed, so that other things happen between the two."""
         if self._sealed:
-            await self.local.save({SHELF.topic: Checkpoint("token", 0, 0)})
+            await self.local.save({SHELF.topic: Bookmark("token", 0, 0)})
             assert {(key, slot): row for key, slot, row in self._disk.load(KEYS)} == self.changelog
         else:
             for place, value, _, _ in self.state.seal(0).get(SHELF.topic, []):

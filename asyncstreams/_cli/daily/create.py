@@ -92,8 +92,8 @@ def _partners(layout: Layout, topic: str) -> Mapping[str, int]:
         return {}
     unit = next(unit for unit in layout.units_of(feed.stage) if topic in unit)
     inputs = [each for each in unit if not layout.feeds[each].replays]
-    shelves = layout.shelves(feed.stage, unit[0]).values()
-    return {each: layout.counts[each] for each in (*inputs, *shelves) if each in layout.counts}
+    changelogs = layout.changelogs(feed.stage, unit[0]).values()
+    return {each: layout.counts[each] for each in (*inputs, *changelogs) if each in layout.counts}
 
 
 def _readable(row: Row, width: int) -> str:

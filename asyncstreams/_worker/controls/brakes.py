@@ -61,7 +61,7 @@ class Brakes:
             for record in shed:
                 self._hold(record, keeps_order)
                 record.task.keep(record)
-            stops = not operator.parts(job)
+            stops = not operator.stands_for(job)
         elif stops := self._concerns(job, operator):
             self._hold(job, keeps_order)
         if stops:
