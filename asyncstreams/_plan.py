@@ -156,10 +156,25 @@ class Plan:
     flags: tuple[str, ...] = ()  # What else a command needs to find this run of it.
 
     @property
+    def nodes(self) -> list[Node]:
+        """Those of all stages. A global table belongs to none."""
+        return [node for stage in self.stages for node in stage.nodes]
+
+    @property
+    def outside_inputs(self) -> list[Input]:
+        """All that it reads, but for its own repartitions."""
+        nodes = self.nodes + self.global_tables
+        return [node.input for node in nodes if node.input and node.input.kind != "repartition"]
+
+    @property
     def reads_ids(self) -> bool:
-        return any(node.reads_ids for stage in self.stages for node in stage.nodes)
+        return any(node.reads_ids for node in self.nodes)
+
+    @property
+    def chooses_topics(self) -> bool:
+        """Whether a sink has a function that names the topic."""
+        return any(node.kind == "sink" and not node.topic for node in self.nodes)
 
     @property
     def sinks(self) -> list[str]:
-        nodes = (node for stage in self.stages for node in stage.nodes)
-        return sorted({node.topic for node in nodes if node.kind == "sink" and node.topic})
+        return sorted({node.topic for node in self.nodes if node.kind == "sink" and node.topic})

@@ -60,7 +60,7 @@ def _tree(node: Node, first: str, rest: str, seen: set[Node]) -> Iterator[str]:
 
 
 def _mermaid(plan: Plan, settings: Settings) -> Iterator[str]:
-    nodes = [node for stage in plan.stages for node in stage.nodes]
+    nodes = plan.nodes
     ids = {node: f"n{number}" for number, node in enumerate([*nodes, *plan.global_tables])}
     readers = {topic: node for node in nodes if node.input for topic in node.input.topics}
     yield "flowchart LR"

@@ -10,11 +10,9 @@ _CHANGELOG_ROLES = {PARKED: "parked records", CHECKPOINTS: "checkpoints"}
 
 def outside_topics(plan: Plan, settings: Settings) -> dict[str, str]:
     """Those that belong to the user."""
-    entries = [entry for stage in plan.stages for _, entry in stage.entries if entry.kind != "repartition"]
-    entries += [node.input for node in plan.global_tables if node.input]
     read = {
         topic: entry.kind.replace("_", " ")
-        for entry in entries
+        for entry in plan.outside_inputs
         for topic in (*entry.topics, *(f"/{pattern.pattern}/" for pattern in entry.patterns))
     }
     written = dict.fromkeys(plan.sinks, "sink") | (

@@ -50,7 +50,7 @@ def require_text(value: object, what: str, most: int) -> str:
 
 def check(layout: Layout, selector: Selector) -> None:
     """Refuses a selector that nothing in the topology could match."""
-    nodes = [node for stage in layout.plan.stages for node in stage.nodes]
+    nodes = layout.plan.nodes
     if selector.kind == "step":
         _require(selector.name, [node.name for node in nodes if node.build or node.input], "step", "steps")
     elif selector.kind == "topic":
@@ -61,7 +61,7 @@ def check(layout: Layout, selector: Selector) -> None:
 
 def skippable_topics(layout: Layout, topic: str | None, *, has_dead_letters: bool) -> list[str]:
     """A change on its way from one table to another may wait as a dead letter, but must not be lost."""
-    nodes = [node for stage in layout.plan.stages for node in stage.nodes]
+    nodes = layout.plan.nodes
     keyed = {child.topic for node in nodes if node.kind == "key_by" for child in node.children}
     changes = {each for stage in layout.plan.stages for each in stage.feeds if each not in keyed}
     topics = [each for each in layout.inputs if has_dead_letters or each not in changes]
@@ -76,7 +76,7 @@ def skippable_topics(layout: Layout, topic: str | None, *, has_dead_letters: boo
 
 
 def tunable_step(layout: Layout, name: str) -> Node:
-    nodes = {node.name: node for stage in layout.plan.stages for node in stage.nodes if node.function}
+    nodes = {node.name: node for node in layout.plan.nodes if node.function}
     _require(name, nodes, "step with options", "steps that have them")
     return nodes[name]
 

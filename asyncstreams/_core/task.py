@@ -98,6 +98,11 @@ class Task(Owner):
         return 0 if overflow is None else overflow.count
 
     @property
+    def recovering(self) -> bool:
+        """Whether records that an earlier owner left unfinished are still to be admitted."""
+        return any(queue.recovering for queue in self.queues)
+
+    @property
     def timers_due(self) -> bool:
         if self.timers is None or self.event_time is None:
             return False

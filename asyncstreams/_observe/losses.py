@@ -27,7 +27,7 @@ class Tally(NamedTuple):
 
 class Losses:
     def __init__(self, plan: Plan, dead_letter: str | None, first: Reading) -> None:
-        self._nodes = {node.name: node for stage in plan.stages for node in stage.nodes}
+        self._nodes = {node.name: node for node in plan.nodes}
         self._dead_letter = dead_letter
         self._last = first
         self._tallies: dict[str, deque[Tally]] = defaultdict(lambda: deque(maxlen=_RECENT_RECORDS))

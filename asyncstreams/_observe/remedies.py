@@ -101,8 +101,7 @@ def _parks(job: Job, found: Findings) -> bool:
 
 def _call(step: str | None, found: Findings) -> Call | None:
     """None for a step that takes no options."""
-    nodes = (node for stage in found.plan.stages for node in stage.nodes)
-    if not any(node.name == step and node.function for node in nodes):
+    if not any(node.name == step and node.function for node in found.plan.nodes):
         return None
     return found.call(step)
 

@@ -200,7 +200,7 @@ def _cpu(found: Findings) -> Verdict | None:
     step, share = max(found.shares.items(), key=lambda pair: pair[1], default=(None, 0))
     step = step if share >= 0.3 else None
     summary = f"The event loop is {found.load:.0%} busy" + (f", {share:.0%} in step {step}." if step else ".")
-    tasks = _task_count(found)
+    tasks = found.capacity.app_tasks
     if tasks > found.workers:
         return Verdict("cpu", summary, f"Add workers, each with a core: there are partitions for {tasks:,}.", step)
     return Verdict("cpu", summary, "Add partitions and then workers: each worker is down to one partition.", step)
@@ -329,12 +329,8 @@ def _fetching(found: Findings) -> Verdict | None:
     return None
 
 
-def _task_count(found: Findings) -> int:
-    return sum(every for _, every in found.capacity.tasks_per_stage.values())
-
-
 def _partitions(found: Findings) -> Verdict | None:
-    if (tasks := _task_count(found)) >= found.workers or not tasks:
+    if (tasks := found.capacity.app_tasks) >= found.workers or not tasks:
         return None
     mine = "" if found.partitions else ", and this one has none"
     summary = f"There are {found.workers:,} workers for {counted(tasks, 'partition')}{mine}."

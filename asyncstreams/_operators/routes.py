@@ -64,9 +64,8 @@ class Routes:
     """`as_json` writes every type as a line of JSON, for a run on files."""
 
     def __init__(self, plan: Plan, settings: Settings, *, as_json: bool = False) -> None:
-        nodes = [node for stage in plan.stages for node in stage.nodes] + plan.global_tables
-        self._readers = [node.input for node in nodes if node.input and node.input.kind != "repartition"]
-        self._sinks = [node for node in nodes if node.kind == "sink" and node.topic]
+        self._readers = plan.outside_inputs
+        self._sinks = [node for node in plan.nodes if node.kind == "sink" and node.topic]
         self._settings = settings
         self._as_json = as_json
         self.named = sorted({*plan.sinks, *(topic for reader in self._readers for topic in reader.topics)})

@@ -36,7 +36,7 @@ class CheckpointExpiry:
     def _may_come_back(self) -> bool:
         """Whether something is unfinished that has no job now. Any row could be its own."""
         task = self._task
-        return bool(task.parked) or task.timers_due or any(queue.recovering for queue in task.queues)
+        return bool(task.parked) or task.timers_due or task.recovering
 
     async def _sweep(self, clock: int, before: int) -> None:
         state = self._state

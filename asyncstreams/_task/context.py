@@ -87,6 +87,11 @@ class Capacity:
     def __post_init__(self) -> None:
         self.limits.purges += [self.runners.scheduler.purge, self.runners.tenants.purge]
 
+    @property
+    def app_tasks(self) -> int:
+        """How many tasks all the workers have together."""
+        return sum(every for _, every in self.tasks_per_stage.values())
+
     def divide(self, tasks_per_stage: Mapping[str, tuple[int, int]], stateful: int, cache_bytes: int) -> None:
         tasks = max(1, sum(own for own, _ in tasks_per_stage.values()))
         self.tasks_per_stage = tasks_per_stage

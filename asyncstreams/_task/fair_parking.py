@@ -43,7 +43,7 @@ class FairParking:
             self._find_large_tenants()
         if not self.overflowing or job.record is None or job.state is None or job.recalled is not None:
             return False
-        if any(queue.recovering for queue in self._task.queues):  # Its key's next record would go ahead of the queue.
+        if self._task.recovering:  # Its key's next record would go ahead of the queue.
             return False
         self.learn_tenant(job)
         return band_of(job.tenant_name) in self.overflowing and self._stored.fits(job)

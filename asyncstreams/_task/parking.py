@@ -105,7 +105,7 @@ class Parking:
     def make_room(self) -> bool:
         """Parks the longest lanes, or those of the largest tenants, until half the buffer is free."""
         task = self._task
-        if any(queue.recovering for queue in task.queues):
+        if task.recovering:
             return True  # It may park nothing before all that was unfinished is back. That fitted before.
         self._crowded.set()
         if task.finished < self._search_at or not (task.timers or any(queue.inbox for queue in task.queues)):

@@ -82,7 +82,7 @@ class Unparking:
     @property
     def may_move(self) -> bool:
         """Whether records may go from lanes to queues, and back."""
-        return self._task.life.phase is Phase.RUNNING and not any(queue.recovering for queue in self._task.queues)
+        return self._task.life.phase is Phase.RUNNING and not self._task.recovering
 
     @property
     def turn(self) -> float:

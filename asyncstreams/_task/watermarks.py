@@ -36,7 +36,7 @@ class Upstream:
         for stage in layout.plan.stages:
             written = [topic for topic in topics if topic in stage.feeds]
             for unit in layout.units_of(stage) if written else ():
-                inputs = [topic for topic in unit if not layout.feeds[topic].replays]
+                inputs = layout.inputs_of(unit)
                 further = Upstream(layout, inputs)
                 self.partitions |= {*layout.partitions(inputs), *further.partitions}
                 for writer, topic in product(layout.partitions(unit[:1]), written):

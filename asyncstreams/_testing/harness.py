@@ -272,8 +272,7 @@ class Harness:
 
     def _stored(self, topic: str) -> list[tuple[Partition, Stored]]:
         counts = self._cluster.topics()
-        chosen = any(node.kind == "sink" and not node.topic for stage in self._plan.stages for node in stage.nodes)
-        if topic not in counts and not chosen:
+        if topic not in counts and not self._plan.chooses_topics:
             raise UsageError(f"The topology does not write to {topic!r}.{nearest(topic, counts)}")
         partitions = [Partition(topic, number) for number in range(counts.get(topic, 0))]
         found = [(partition, record) for partition in partitions for record in self._cluster.records(partition)]

@@ -42,8 +42,7 @@ def warn_of_gaps(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> No
 
 
 def warn_of_empty_tables(plan: Plan, group: str, stored: Mapping[str, Entry]) -> None:
-    nodes = (node for stage in plan.stages for node in stage.nodes)
-    for table in (node for node in nodes if names.changelog(group, node.name) in stored):
+    for table in (node for node in plan.nodes if names.changelog(group, node.name) in stored):
         for child in dict.fromkeys(table.derived):
             changelogs = [names.changelog(group, each.name) for each in child.stores]
             topics = changelogs or [each.topic for each in child.children if each.topic]

@@ -211,7 +211,7 @@ class InternalTopics:
         specs = [self.sink_spec(layout, topic) for topic in self.plan.sinks]
         for stage, units in zip(self.plan.stages, layout.units, strict=True):
             for unit in units:
-                inputs = [topic for topic in unit if not layout.feeds[topic].replays]
+                inputs = layout.inputs_of(unit)
                 known = [counts[topic] for topic in inputs if topic in counts]
                 size = known[0] if known else self.sink_spec(layout, "").partitions
                 for topic in inputs:
@@ -235,7 +235,7 @@ class InternalTopics:
             shapes |= dict.fromkeys(stage.feeds, ("repartition", ""))
             for unit in units:
                 for name, topic in layout.changelogs(stage, unit[0]).items():
-                    inputs = " ".join(each for each in unit if not layout.feeds[each].replays)
+                    inputs = " ".join(layout.inputs_of(unit))
                     shape = stage.stores[name].shape if name in stage.stores else name.removeprefix(".")
                     shapes[topic] = (shape, inputs if name == PARKED else "")
         entries, canonical = {}, canonical_topics(self.plan, self._group, stored)

@@ -29,7 +29,10 @@ class Feed(NamedTuple):
 
 
 class Layout:
-    """A task is known by its partition of the first topic of its unit."""
+    """A *unit* is a list of topics that go into the same tasks: a task reads one partition number of each of them.
+
+    A task is known by its partition of the unit's first topic.
+    """
 
     def __init__(self, plan: Plan, settings: Settings, counts: Mapping[str, int]) -> None:
         self.plan = plan
@@ -94,6 +97,13 @@ class Layout:
     def units_of(self, stage: Stage) -> list[list[str]]:
         return self.units[self.plan.stages.index(stage)]
 
+    def unit_with(self, topic: str) -> list[str]:
+        return next(unit for unit in self.units_of(self.feeds[topic].stage) if topic in unit)
+
+    def inputs_of(self, unit: list[str]) -> list[str]:
+        """Its topics, without those through which dead letters return."""
+        return [topic for topic in unit if not self.feeds[topic].replays]
+
     def partitions(self, topics: list[str]) -> list[Partition]:
         return [Partition(topic, number) for topic in topics for number in range(self.counts.get(topic, 0))]
 
@@ -118,7 +128,7 @@ class Layout:
         """Raises unless each task's inputs and changelogs have the same number of partitions."""
         for stage, units in zip(self.plan.stages, self.units, strict=True):
             for unit in units:
-                inputs = {topic: counts[topic] for topic in unit if topic in counts and not self.feeds[topic].replays}
+                inputs = {topic: counts[topic] for topic in self.inputs_of(unit) if topic in counts}
                 _require_equal(inputs, [topic for topic in inputs if self.feeds[topic].input.kind == "repartition"])
                 changelogs = self.changelogs(stage, unit[0])
                 changelogs.pop(CHECKPOINTS, None)  # They go by offset and not by key, so their topic can grow.

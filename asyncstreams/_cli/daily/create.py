@@ -90,8 +90,8 @@ def _partners(layout: Layout, topic: str) -> Mapping[str, int]:
     """The existing topics that go into the same tasks."""
     if (feed := layout.feeds.get(topic)) is None:
         return {}
-    unit = next(unit for unit in layout.units_of(feed.stage) if topic in unit)
-    inputs = [each for each in unit if not layout.feeds[each].replays]
+    unit = layout.unit_with(topic)
+    inputs = layout.inputs_of(unit)
     changelogs = layout.changelogs(feed.stage, unit[0]).values()
     return {each: layout.counts[each] for each in (*inputs, *changelogs) if each in layout.counts}
 

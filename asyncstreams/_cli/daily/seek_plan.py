@@ -136,9 +136,7 @@ class Planner:
         layout = self._layout
         reached: set[Partition] = set()
         for source in sources:
-            stage = layout.feeds[source.topic].stage
-            unit = next(unit for unit in layout.units_of(stage) if source.topic in unit)
-            reached.update(Partition(topic, source.number) for topic in unit)
+            reached.update(Partition(topic, source.number) for topic in layout.unit_with(source.topic))
         for stage in self._stages(sources):
             for reader in downstream(stage):
                 reached.update(layout.partitions([topic for unit in layout.units_of(reader) for topic in unit]))

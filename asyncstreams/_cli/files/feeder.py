@@ -28,7 +28,7 @@ class Feeder:
         self._records = Records(supply)
         self._began = began
         self._downstream = [Partition(topic, 0) for topic in read_downstream(plan, supply.entry)]
-        self._is_written_too = supply.topic in plan.sinks or _has_dynamic_sink(plan)
+        self._is_written_too = supply.topic in plan.sinks or plan.chooses_topics
         self._carries_place = self._is_written_too or bool(self._downstream)
         self._last_offset = 0
         self._expect_more(not self.is_global)
@@ -83,10 +83,6 @@ class Feeder:
     def _expect_more(self, expected: bool) -> None:
         """While more is expected, a task with several inputs waits for this one, so that their order is repeatable."""
         self._broker.cluster.expect_more(self._partition, expected)
-
-
-def _has_dynamic_sink(plan: Plan) -> bool:
-    return any(node.kind == "sink" and not node.topic for stage in plan.stages for node in stage.nodes)
 
 
 def read_downstream(plan: Plan, source: Input) -> list[str]:

@@ -37,8 +37,7 @@ class Sources:
     """The topics that a plan reads, but for its own repartitions."""
 
     def __init__(self, plan: Plan) -> None:
-        entries = [entry for stage in plan.stages for _, entry in stage.entries if entry.kind != "repartition"]
-        entries += [node.input for node in plan.global_tables if node.input]
+        entries = plan.outside_inputs
         self.named = {topic: entry for entry in entries for topic in entry.topics}
         self.patterns = {pattern: entry for entry in entries for pattern in entry.patterns}
 

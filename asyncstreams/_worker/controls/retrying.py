@@ -44,7 +44,7 @@ def _failed_at(waiting: Waiting | None) -> str | None:
 
 def _is_recovering(driver: TaskDriver) -> bool:
     """Whether records with stored waits are still to come, and there is room for them."""
-    return driver.parking is not None and any(queue.recovering for queue in driver.task.queues)
+    return driver.parking is not None and driver.task.recovering
 
 
 def _ring(capacity: Capacity, job: Job) -> None:

@@ -153,8 +153,7 @@ class Skips:
 
     def _head_start(self, skip: Skip, oldest: Found) -> float:
         """A key may be stuck in one topic and flow in another, on another worker. The longer wait answers first."""
-        tasks = sum(every for _, every in self._capacity.tasks_per_stage.values())
-        if len(skip.ends) == 1 or len(self._membership.drivers()) >= tasks:
+        if len(skip.ends) == 1 or len(self._membership.drivers()) >= self._capacity.app_tasks:
             return 0
         return _HEAD_START / (1 + self._age(oldest))
 
