@@ -4,8 +4,8 @@ import sys
 
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
 from asyncstreams._broker.protocol import Broker
-from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings
+from asyncstreams._observe.text import counted
 
 
 def ask(command: str, otherwise: str) -> None:

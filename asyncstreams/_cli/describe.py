@@ -8,8 +8,8 @@ from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.topics import internal_topics, outside_topics
-from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings
+from asyncstreams._observe.text import counted
 from asyncstreams._plan import Node, Plan, Stage
 from asyncstreams._topics.layout import Layout
 

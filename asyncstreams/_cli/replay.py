@@ -13,9 +13,9 @@ from asyncstreams._cli.loading import add_app_arguments, compile_app
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.process import complete
 from asyncstreams._cli.times import START, moment
-from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings
 from asyncstreams._environment import wall
+from asyncstreams._observe.text import counted
 from asyncstreams._plan import Plan
 from asyncstreams._task.failures import show_key
 from asyncstreams._topics.internal import InternalTopics

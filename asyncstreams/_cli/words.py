@@ -1,10 +1,6 @@
-"""Numbers and users' text in sentences."""
+"""Users' text on a terminal, escaped so that a line of JSON stays valid. The status spells escapes as Python does."""
 
 import json
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(text: str) -> str:

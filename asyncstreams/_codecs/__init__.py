@@ -9,7 +9,7 @@ one key, and `copies` keeps apart the values that are never encoded on their way
 
 from asyncstreams._codecs.annotations import admits_none, is_protobuf, is_pydantic, take_apart, type_name
 from asyncstreams._codecs.choice import by_own_type, codec_for
-from asyncstreams._codecs.codec import Codec, Decode, Encode, Pending
+from asyncstreams._codecs.codec import Codec, Decode, Encode, Pending, when_ready
 from asyncstreams._codecs.copies import detached
 from asyncstreams._codecs.exact import StateCodec, exact_codec, state_codec
 from asyncstreams._codecs.json import check_type, from_plain, json_pair, pydantic_adapter, to_plain
@@ -35,4 +35,5 @@ __all__ = [
     "take_apart",
     "to_plain",
     "type_name",
+    "when_ready",
 ]

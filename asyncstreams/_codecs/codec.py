@@ -3,10 +3,11 @@
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 Decode = Callable[[bytes], Any]
 Encode = Callable[[Any], bytes]
+T = TypeVar("T")
 
 
 class Pending(BaseException):
@@ -19,6 +20,15 @@ class Pending(BaseException):
     def __init__(self, wait: Callable[[], Awaitable[None]]) -> None:
         super().__init__()
         self.wait = wait
+
+
+async def when_ready(call: Callable[..., T], *arguments: Any) -> T:
+    """Calls something that uses a codec, and does whatever I/O that needs first."""
+    while True:
+        try:
+            return call(*arguments)
+        except Pending as pending:
+            await pending.wait()
 
 
 class Codec:

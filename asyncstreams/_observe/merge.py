@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
+from asyncstreams._observe.meter import COUNTERS
 from asyncstreams._observe.status import Kind, Status, StepStatus, TenantStatus, Verdict
 from asyncstreams._observe.tenants import MOST_LISTED
 from asyncstreams._observe.text import counted
@@ -23,22 +24,7 @@ _WORKER_SUMS = (
     "active_tenants",
     "paused_tenants",
 )
-_STEP_SUMS = (
-    "done",
-    "failed",
-    "retried",
-    "given_up",
-    "late",
-    "missed",
-    "superseded",
-    "checkpoints_stored",
-    "checkpoints_reused",
-    "rate",
-    "failure_rate",
-    "running",
-    "waiting",
-    "behind",
-)
+_STEP_SUMS = (*COUNTERS, "rate", "failure_rate", "running", "waiting", "behind")
 
 
 def merge(workers: Sequence[Status | None]) -> Status | None:

@@ -13,7 +13,7 @@ from asyncstreams._plan import Node, Stage
 from asyncstreams._worker.worker import Worker
 
 _WINDOW = 5
-_COUNTERS = (
+COUNTERS = (
     "done",
     "failed",
     "retried",
@@ -120,7 +120,7 @@ def operators_of(worker: Worker, node: Node) -> list[Operator]:
 
 def _counts(operators: list[Operator]) -> Counts:
     latencies = [operator.latencies for operator in operators if isinstance(operator, Call)]
-    counters: dict[str, Any] = {name: sum(getattr(each, name, 0) for each in operators) for name in _COUNTERS}
+    counters: dict[str, Any] = {name: sum(getattr(each, name, 0) for each in operators) for name in COUNTERS}
     if operators and isinstance(operators[0], Gather):
         counters["done"] = operators[0].done  # Records, as for the steps around it.
     return Counts(

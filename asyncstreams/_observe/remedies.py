@@ -10,9 +10,8 @@ from asyncstreams._formats.controls import Rate
 from asyncstreams._observe.commands import command, flag, key_flag, rate_text
 from asyncstreams._observe.hidden_keys import mark_of
 from asyncstreams._observe.status import Verdict
+from asyncstreams._observe.text import LONGEST_KEY
 from asyncstreams._observe.verdicts import Findings
-
-_LONGEST_KEY = 100  # The status shows no more of one.
 
 
 class Action(NamedTuple):
@@ -88,7 +87,7 @@ def _for_a_key(job: Job, found: Findings) -> list[Action]:
 
 def _key_flags(job: Job, found: Findings) -> tuple[str, ...]:
     """Nothing for a key that the status does not show in full."""
-    if job.key is None or len(job.key) > _LONGEST_KEY:
+    if job.key is None or len(job.key) > LONGEST_KEY:
         return ()
     if found.snapshot.private:
         return (flag("key", mark_of(job) or ""),)

@@ -14,7 +14,7 @@ from asyncstreams._config.settings import FIELDS, Settings
 from asyncstreams._core.job import Job
 from asyncstreams._operators.batches import MapBatch
 
-_LONGEST_KEY = 100
+LONGEST_KEY = 100
 _LONGEST_ERROR = 200
 _HIDDEN = "***"
 _WORD = re.compile(r"[^\W_]+")
@@ -33,9 +33,9 @@ def printable(text: str) -> str:
 def key_text(key: bytes | None) -> str | None:
     if key is None:
         return None
-    is_whole = len(key) <= _LONGEST_KEY
+    is_whole = len(key) <= LONGEST_KEY
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")  # It holds back a character that was cut.
-    shown = printable(decoder.decode(key[:_LONGEST_KEY], final=is_whole))
+    shown = printable(decoder.decode(key[:LONGEST_KEY], final=is_whole))
     return shown if is_whole else shown + "..."
 
 

@@ -17,12 +17,13 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from asyncstreams._api.errors import RetryAfter
-from asyncstreams._broker.protocol import HEADER_OVERHEAD, RECORD_OVERHEAD, Headers
+from asyncstreams._broker.protocol import Headers
 from asyncstreams._calls.call import Call
 from asyncstreams._calls.retries import unwrap
 from asyncstreams._calls.scope import SCOPE
 from asyncstreams._core.job import Job, Operator, Output
 from asyncstreams._observe.text import error_text, key_text, secrets_of
+from asyncstreams._operators.destination import record_size
 from asyncstreams._operators.functions import is_async
 from asyncstreams._task.background import background
 from asyncstreams._task.context import WorkerContext
@@ -217,5 +218,4 @@ def _links(contexts: list[Context]) -> list[Link]:
 
 
 def _size(output: Output, headers: Headers) -> int:
-    carried = sum(HEADER_OVERHEAD + len(name.encode()) + len(value or b"") for name, value in headers)
-    return RECORD_OVERHEAD + len(output.key or b"") + len(output.value or b"") + carried
+    return record_size(output.key, output.value, headers)

@@ -20,7 +20,7 @@ def headers_size(headers: Headers) -> int:
     return size
 
 
-def _record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
+def record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
     return RECORD_OVERHEAD + len(key or b"") + len(value or b"") + headers_size(headers)
 
 
@@ -79,7 +79,7 @@ class Destination:
     def output(self, key: bytes | None, value: bytes | None, timestamp: int, headers: Headers, spread: int) -> Output:
         """A record that belongs to no job. `spread` places it if it has no key."""
         if not self.fits(key, value, headers):
-            raise self._too_large(_record_size(key, value, headers))
+            raise self._too_large(record_size(key, value, headers))
         if key is None and self._compacted:
             raise ValueError("It is compacted, so each record needs a key.")
         number = spread % len(self.partitions) if key is None else partition_of(key, len(self.partitions))
@@ -88,7 +88,7 @@ class Destination:
         return Output(self.partitions[number], key, value, timestamp, headers)
 
     def fits(self, key: bytes | None, value: bytes | None, headers: Headers) -> bool:
-        return _record_size(key, value, headers) <= self.limit
+        return record_size(key, value, headers) <= self.limit
 
     def _too_large(self, size: int) -> ValueError:
         return ValueError(

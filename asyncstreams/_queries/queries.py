@@ -1,13 +1,13 @@
 """`app.scan`, and `app.get` across workers: from names and keys to requests, and from rows to values."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from asyncstreams._api.errors import NotLocal, UsageError
 from asyncstreams._broker.protocol import Partition
-from asyncstreams._codecs import Pending, codec_for
+from asyncstreams._codecs import codec_for, when_ready
 from asyncstreams._formats.partitioner import partition_of
 from asyncstreams._formats.queries import Get, Rows, Scan
 from asyncstreams._plan import Input
@@ -48,11 +48,11 @@ class Queries:
             return await self._owners.patiently(here)
         program, store = self._reads.find(name)
         stage = program.stage
-        raw = await _awaiting(stored_key, stage, store, key, self._worker.context.topics.canonical_topics)
+        raw = await when_ready(stored_key, stage, store, key, self._worker.context.topics.canonical_topics)
         tasks = self._reads.tasks_of(stage)
         is_placed_here = all(entry.kind == "repartition" for _, entry in stage.entries)
         found = await self._owners.patiently(partial(self._find_key, name, raw, tasks, is_placed_here))
-        return await _awaiting(reader_of(program, store), {slot: row for _, slot, row in found.rows}, found.time)
+        return await when_ready(reader_of(program, store), {slot: row for _, slot, row in found.rows}, found.time)
 
     def scan(self, name: str, prefix: object, *, is_global: bool, remote: bool) -> AsyncIterator[tuple[Any, Any]]:
         if not is_global:
@@ -91,7 +91,7 @@ class Queries:
                     task, Scan(name, task.number, start, prefix.end, whole_keys=not store.is_map), remote
                 )
                 start = page.resume
-                for pair in await _awaiting(decoding.of_store, store, read, prefix, page):
+                for pair in await when_ready(decoding.of_store, store, read, prefix, page):
                     yield pair
 
     def _own(self, tasks: list[Partition]) -> list[Partition]:
@@ -124,14 +124,5 @@ class Queries:
             await (self._owners.patiently(require_loaded) if remote else require_loaded())
             async with self._reads.page_turn:
                 page, start = await table.page(start, prefix.end)
-            for pair in await _awaiting(decoding.of_global_table, table, decode, prefix, page):
+            for pair in await when_ready(decoding.of_global_table, table, decode, prefix, page):
                 yield pair
-
-
-async def _awaiting(codec: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a codec, and does whatever I/O it needs first."""
-    while True:
-        try:
-            return codec(*arguments)
-        except Pending as pending:
-            await pending.wait()

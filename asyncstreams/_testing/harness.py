@@ -19,7 +19,7 @@ from asyncstreams._app import Launch
 from asyncstreams._broker.memory import MemoryBroker, MemoryCluster, Stored
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._calls.resource import Resource
-from asyncstreams._codecs import Codec, Pending, codec_for
+from asyncstreams._codecs import Codec, Pending, codec_for, when_ready
 from asyncstreams._config.settings import nearest, one_of, positive
 from asyncstreams._control.controls import Controls
 from asyncstreams._environment import Environment, wall
@@ -374,9 +374,4 @@ class Harness:
 
 
 async def _encode(codec: Codec, value: Any) -> bytes | None:
-    while not (value is None or isinstance(value, bytes)):
-        try:
-            return codec.encode(value)
-        except Pending as pending:
-            await pending.wait()
-    return value
+    return value if value is None or isinstance(value, bytes) else await when_ready(codec.encode, value)

@@ -12,11 +12,11 @@ from asyncstreams._cli.files.inputs import Sources
 from asyncstreams._cli.loading import add_app_arguments
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.topics import internal_topics, outside_topics
-from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings, positive
 from asyncstreams._environment import wall
 from asyncstreams._formats import names
 from asyncstreams._observe import reporter
+from asyncstreams._observe.text import counted
 from asyncstreams._plan import Plan
 from asyncstreams._topics.internal import COMPACTED, InternalTopics
 from asyncstreams._topics.layout import Layout

@@ -6,10 +6,10 @@ resource opened, and is stopped before Kafka is read.
 
 import argparse
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncstreams import _app
 from asyncstreams._api.errors import AsyncStreamsError, UsageError
@@ -23,7 +23,7 @@ from asyncstreams._cli.files.keys import KeyWriter
 from asyncstreams._cli.loading import add_app_arguments
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.words import printable
-from asyncstreams._codecs import Pending
+from asyncstreams._codecs import when_ready
 from asyncstreams._codecs.keys import KeyIndex
 from asyncstreams._config.settings import Settings, nearest
 from asyncstreams._environment import Environment
@@ -40,8 +40,6 @@ from asyncstreams._topics.grace import without_grace
 from asyncstreams._topics.internal import read_manifest
 from asyncstreams._topics.layout import Layout
 from asyncstreams._worker.lookup import stored_key, value_of
-
-T = TypeVar("T")
 
 
 class _WrongKey(UsageError):
@@ -134,13 +132,13 @@ class _State:
         self._check_shape(stage, store)
         node = next(node for node in stage.nodes if any(stored.name == store.name for stored in node.stores))
         typed = await _key_bytes(node.key_type, node.key_topic, text)
-        key = await _awaiting(lambda: store.key_codec.decode(typed))
+        key = await when_ready(store.key_codec.decode, typed)
         canonical = {topic for topic, entry in self._manifest.items() if entry.has_canonical_keys}
-        raw = await _awaiting(lambda: stored_key(stage, store, key, canonical))
+        raw = await when_ready(stored_key, stage, store, key, canonical)
         for partition in self._places(stage, store, raw):
             if found := await self._rows(store, partition, raw):
                 time = await self._event_time(stage, partition.number)
-                value = await _awaiting(partial(value_of, program, store, found, time))
+                value = await when_ready(value_of, program, store, found, time)
                 return {"key": as_json(key), "value": _shown(store, value), "partition": partition.number}
         return {"key": as_json(key), "value": as_json(value_of(program, store, {}, 0)), "partition": None}
 
@@ -148,13 +146,13 @@ class _State:
         topic = entry.topics[0]
         index = KeyIndex(entry.key, topic)
         typed = await _key_bytes(entry.key, topic, text)
-        wanted = await _awaiting(lambda: index.of_bytes(typed))
+        wanted = await when_ready(index.of_bytes, typed)
         value, number = None, None
         partitions = partitions_of(topic, self._layout.counts, self._settings)
         for partition, span in (await spans(self._broker, partitions)).items():
             async for records in batches(self._broker, partition, span.start, span.stop):
                 for record in records:
-                    if record.key is not None and await _awaiting(partial(index.of_bytes, record.key)) == wanted:
+                    if record.key is not None and await when_ready(index.of_bytes, record.key) == wanted:
                         value, number = record.value, partition.number
         return await Decoder(self._layout.plan, self._settings).fields(topic, typed, value) | {"partition": number}
 
@@ -204,15 +202,6 @@ async def _key_bytes(annotation: object, topic: str, text: str) -> bytes:
         return await KeyWriter(annotation, topic).write_typed(text)
     except ValueError as error:
         raise _WrongKey(printable(str(error))) from None
-
-
-async def _awaiting(call: Callable[[], T]) -> T:
-    """Calls a codec, and does whatever I/O it needs first."""
-    while True:
-        try:
-            return call()
-        except Pending as pending:
-            await pending.wait()
 
 
 def _shown(store: StoreInfo, value: Any) -> object:

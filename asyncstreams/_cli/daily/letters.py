@@ -14,9 +14,9 @@ from asyncstreams._cli.loading import add_app_arguments
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.replay import add_filters, letter_filter, since_of
 from asyncstreams._cli.times import iso
-from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings
 from asyncstreams._environment import wall
+from asyncstreams._observe.text import counted
 from asyncstreams._plan import Plan
 from asyncstreams._topics.internal import InternalTopics
 from asyncstreams._topics.replay import Replay

@@ -16,9 +16,9 @@ from asyncstreams._cli.exits import CLEAN
 from asyncstreams._cli.loading import add_app_arguments
 from asyncstreams._cli.parser import Commands
 from asyncstreams._cli.times import END, FORMS, START, moment, show_time
-from asyncstreams._cli.words import counted
 from asyncstreams._config.settings import Settings, nearest
 from asyncstreams._environment import wall
+from asyncstreams._observe.text import counted
 from asyncstreams._plan import Plan
 from asyncstreams._topics.layout import Layout
 

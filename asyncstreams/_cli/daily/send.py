@@ -14,10 +14,11 @@ from asyncstreams._cli.files.lines import BadLine
 from asyncstreams._cli.files.records import Records
 from asyncstreams._cli.loading import add_app_arguments
 from asyncstreams._cli.parser import Commands
-from asyncstreams._cli.words import counted, printable
+from asyncstreams._cli.words import printable
 from asyncstreams._codecs import Pending, codec_for, take_apart
 from asyncstreams._config.settings import Settings
 from asyncstreams._environment import wall
+from asyncstreams._observe.text import counted
 from asyncstreams._operators.destination import Destination
 
 _STICKY = 64  # So many records with no key go to one partition in a row.

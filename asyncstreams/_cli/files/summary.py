@@ -2,7 +2,7 @@
 
 from asyncstreams._calls.call import Call
 from asyncstreams._cli.files.broker import FileBroker
-from asyncstreams._cli.words import counted
+from asyncstreams._observe.text import counted
 from asyncstreams._worker.worker import Worker
 
 
