@@ -1,7 +1,6 @@
-"""Watches one worker: keeps its history, builds its status, and speaks up when it is stalled."""
+"""Watches one worker: keeps its history, and builds its status."""
 
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Collection
@@ -14,6 +13,7 @@ from asyncstreams._core.phase import Hold
 from asyncstreams._core.task import Task
 from asyncstreams._formats.controls import Pause
 from asyncstreams._observe import offsets, survey
+from asyncstreams._observe.complaints import Complaints
 from asyncstreams._observe.controls import in_force
 from asyncstreams._observe.losses import Losses
 from asyncstreams._observe.meter import Meter, Reading
@@ -36,8 +36,6 @@ log = logging.getLogger("asyncstreams")
 _HISTORY = 300
 _STARVED_FOR = 3  # Readings in a row.
 _CHECK_EVERY = 10
-_FIRST_REPEAT, _RAREST_REPEAT = 30, 300
-_ALWAYS_LOUD = ("stuck_key", "failing_step", "breaker", "paused_tenant", "broker")
 
 
 class Observer:
@@ -56,7 +54,7 @@ class Observer:
         self._starved = 0
         self._last = self._checked = self._meter.read([])
         self._losses = Losses(worker.plan, self._context.settings.dead_letter, self._last)
-        self._complaint: tuple[str, float, float] | None = None  # The kind, when it was logged, and the pause after.
+        self._complaints = Complaints()
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -98,43 +96,10 @@ class Observer:
         worker = self._worker
         membership = worker.membership
         capacity = worker.capacity
-        tasks = membership.tasks()
-        snapshot = JobSnapshot(
-            membership.drivers(), worker.loop.time(), secrets_of(self._context.settings), private=private
-        )
         known = self._offsets()
-        now = self._meter.read(tasks)
+        now = self._meter.read(membership.tasks())
         then = self._meter.earlier(now.at)
-        timers = [lifecycle.committer.timer for lifecycle in self._lifecycles() if lifecycle.task]
-        commits = [worker.loop.time() - timer.began for timer in timers if timer.began is not None]
-        steps = {step.name: step for step in survey.steps(worker, snapshot, now, then)}
-        snapshot.find_overdue(steps)
-        found = Findings(
-            worker.plan,
-            capacity,
-            tasks,
-            snapshot,
-            tenants=TenantSurvey(snapshot, capacity.runners.tenants),
-            pauses=Pauses(
-                worker.controls.board.all(Pause), snapshot, self._context.environment.wall(), private=private
-            ),
-            calls=[call for program in worker.programs.values() for call in program.calls],
-            set_rates=worker.controls.overrides.rates,
-            steps=steps,
-            partitions=[
-                each for lifecycle in self._lifecycles() for each in survey.partitions(lifecycle, snapshot, known)
-            ],
-            progresses=now.progress > then.progress,
-            backlog=sum(each.backlog for each in known.values()),
-            workers=len(membership.assignment.workers) if membership.assignment else 0,
-            load=self.sampler.load if self._alone else 0,
-            shares=self.sampler.shares,
-            starved=self._starved >= _STARVED_FOR,
-            holdups=self._context.broker.holdups(),
-            uncommitted=bool(commits) or any(task.dirty for task in tasks),
-            committing=max(commits, default=0),
-            losing=self._losses.verdict(now, steps),
-        )
+        found = self._findings(known, now, then, private=private)
         status = Status(
             group=self._context.settings.group,
             verdict=self._verdict(found),
@@ -166,6 +131,45 @@ class Observer:
             history=tuple(self._history),
         )
         return status, now
+
+    def _findings(self, known: dict[Partition, Offsets], now: Reading, then: Reading, *, private: bool) -> Findings:
+        worker = self._worker
+        membership = worker.membership
+        capacity = worker.capacity
+        tasks = membership.tasks()
+        snapshot = JobSnapshot(
+            membership.drivers(), worker.loop.time(), secrets_of(self._context.settings), private=private
+        )
+        timers = [lifecycle.committer.timer for lifecycle in self._lifecycles() if lifecycle.task]
+        commits = [worker.loop.time() - timer.began for timer in timers if timer.began is not None]
+        steps = {step.name: step for step in survey.steps(worker, snapshot, now, then)}
+        snapshot.find_overdue(steps)
+        return Findings(
+            worker.plan,
+            capacity,
+            tasks,
+            snapshot,
+            tenants=TenantSurvey(snapshot, capacity.runners.tenants),
+            pauses=Pauses(
+                worker.controls.board.all(Pause), snapshot, self._context.environment.wall(), private=private
+            ),
+            calls=[call for program in worker.programs.values() for call in program.calls],
+            set_rates=worker.controls.overrides.rates,
+            steps=steps,
+            partitions=[
+                each for lifecycle in self._lifecycles() for each in survey.partitions(lifecycle, snapshot, known)
+            ],
+            progresses=now.progress > then.progress,
+            backlog=sum(each.backlog for each in known.values()),
+            workers=len(membership.assignment.workers) if membership.assignment else 0,
+            load=self.sampler.load if self._alone else 0,
+            shares=self.sampler.shares,
+            starved=self._starved >= _STARVED_FOR,
+            holdups=self._context.broker.holdups(),
+            uncommitted=bool(commits) or any(task.dirty for task in tasks),
+            committing=max(commits, default=0),
+            losing=self._losses.verdict(now, steps),
+        )
 
     def _verdict(self, found: Findings) -> Verdict:
         return self.sampler.blocked or phase(self._worker, self._unanswered) or with_commands(judge(found), found)
@@ -203,7 +207,8 @@ class Observer:
             self._note_fetching(tasks, now.at)
             if now.at >= self._checked.at + _CHECK_EVERY:
                 stalled, self._checked = now.progress == self._checked.progress, now
-                self._complain(now.at, stalled=stalled and bool(backlog or not self.ready))
+                has_work = bool(backlog or not self.ready)
+                self._complaints.consider(self.status().verdict, now.at, stalled=stalled and has_work)
 
     def _note_fetching(self, tasks: list[Task], now: float) -> None:
         reading = [(task, queue) for task in tasks if Hold.REBALANCE not in task.holds for queue in task.queues]
@@ -231,20 +236,6 @@ class Observer:
             with suppress(AsyncStreamsError):
                 self._ends = await context.broker.end_offsets(paused, committed=committed) if paused else {}
                 self._unread = await offsets.from_broker(context.broker, unread, committed=committed) if unread else {}
-
-    def _complain(self, now: float, *, stalled: bool) -> None:
-        verdict = self.status().verdict
-        kind, logged, pause = self._complaint or ("", -math.inf, 0)
-        if verdict.kind == "blocked_loop":  # The sampler has said so.
-            return
-        if verdict.kind not in _ALWAYS_LOUD and not (stalled and verdict.kind not in ("none", "restore")):
-            if kind:
-                log.info("No longer held up. %s", verdict.summary)
-            self._complaint = None
-        elif verdict.kind != kind or now >= logged + pause:
-            log.warning("%s", verdict, extra={"verdict": verdict.kind})
-            pause = min(2 * pause, _RAREST_REPEAT) if verdict.kind == kind else _FIRST_REPEAT
-            self._complaint = (verdict.kind, now, pause)
 
 
 def _rate(now: Reading, then: Reading) -> float:

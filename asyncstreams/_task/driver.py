@@ -111,12 +111,7 @@ class TaskDriver:
         self._copartition = CopartitionCheck(task, context.topics.layout, context.warnings) if joins else None
         self.announcer = Announcer(context, stage, task, outbox, self.parking)
         self.drift = IdleDrift(context.environment, takeover.starts, task, consumer, background)
-        for job in capacity.runners.calling():
-            if job.task.id == task.id:
-                task.adopt(job)
-        if event_time := task.event_time:
-            found = [queue.tracker.recovered for queue in event_time.inputs]
-            event_time.periods = grace.take_over(program.stores.values(), task.number, found, event_time.clock.time)
+        self._inherit(program)
         self.follow_layout()
         self._ring()
 
@@ -238,6 +233,16 @@ class TaskDriver:
 
     def check_key(self, queue: InputQueue, key: bytes) -> bool:
         return self._copartition is not None and self._copartition.check(queue, key)
+
+    def _inherit(self, program: Program) -> None:
+        """Takes on what earlier owners have left: calls that still run on this worker, and shorter graces."""
+        task = self.task
+        for job in self._capacity.runners.calling():
+            if job.task.id == task.id:
+                task.adopt(job)
+        if event_time := task.event_time:
+            found = [queue.tracker.recovered for queue in event_time.inputs]
+            event_time.periods = grace.take_over(program.stores.values(), task.number, found, event_time.clock.time)
 
     def _open_checkpoints(self, state: LocalState, commits: Committing) -> TaskCheckpoints:
         store = state.cache.stores[CHECKPOINTS.encode()]
