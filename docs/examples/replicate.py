@@ -7,14 +7,13 @@ import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import asyncpg
-
-from asyncstreams import Breaker, Record, Reject, Retry, Topology, resource
+from asyncstreams import Breaker, Retry, Topology, resource
+from asyncstreams.postgres import Database
 
 CONNECTIONS = 4
 SCHEMA = "CREATE TABLE IF NOT EXISTS products (id text PRIMARY KEY, name text, cents integer CHECK (cents >= 0))"
-UPSERT = "INSERT INTO products VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET name = $2, cents = $3"
-DELETE = "DELETE FROM products WHERE id = ANY($1)"
+
+database = Database(os.environ["DATABASE_URL"], max_size=CONNECTIONS)
 
 
 @dataclass
@@ -24,24 +23,14 @@ class Product:
 
 
 @resource
-async def database() -> AsyncIterator[asyncpg.Pool]:
-    async with asyncpg.create_pool(os.environ["DATABASE_URL"], min_size=1, max_size=CONNECTIONS) as pool:
-        await pool.execute(SCHEMA)
-        yield pool
+async def tables() -> AsyncIterator[None]:
+    await database.get().execute(SCHEMA)
+    yield
 
 
-async def apply(changes: list[Record[str, Product | None]]) -> None:
-    # A batch has at most one change for each key, so the order within it does not matter.
-    rows = [(change.key, change.value.name, change.value.cents) for change in changes if change.value]
-    deleted = [change.key for change in changes if change.value is None]
-    try:
-        async with database.get().acquire() as connection, connection.transaction():
-            await connection.executemany(UPSERT, rows)
-            await connection.execute(DELETE, deleted)
-    except (asyncpg.IntegrityConstraintViolationError, asyncpg.DataError) as error:
-        raise Reject(str(error)) from error  # The batch is halved until the bad row is alone.
-
-
-topology = Topology("replicate", resources=[database], dead_letter="products-dead")
+topology = Topology("replicate", resources=[database, tables], dead_letter="products-dead")
 changes = topology.source("products", value=Product | None).records()
-changes.map_batch(apply, size=500, concurrency=CONNECTIONS, timeout=30, retry=Retry(5), breaker=Breaker(5))
+
+# The record's key goes into the column id. A row that PostgreSQL refuses becomes a dead letter, and the rest go on.
+write = database.upsert("products", key="id")
+changes.map_batch(write, size=500, concurrency=CONNECTIONS, timeout=30, retry=Retry(5), breaker=Breaker(5))
