@@ -1,4 +1,4 @@
-"""The shapes of windows. `docs/time.md` gives each boundary rule."""
+"""The shapes of windows. `docs/windows.md` gives each boundary rule."""
 
 from asyncstreams._api.durations import Duration, milliseconds
 from asyncstreams._api.errors import UsageError

@@ -1,4 +1,4 @@
-"""The boundary rules as docs/time.md gives them, and what windows do that the model does not cover."""
+"""The boundary rules as docs/windows.md gives them, and what windows do that the model does not cover."""
 
 import asyncio
 from operator import add

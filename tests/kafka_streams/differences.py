@@ -1,4 +1,4 @@
-"""The deliberate differences from Kafka Streams, which docs/time.md lists.
+"""The deliberate differences from Kafka Streams, which docs/kafka-streams.md lists.
 
 Each function says whether its difference explains all that the two engines disagree on. None of them excuses this
 engine: it must give the model's results in any case.

@@ -1,4 +1,4 @@
-"""Joins of tables and regroupings: random changes, and the deliberate differences that docs/tables.md lists.
+"""Joins of tables and regroupings: random changes, and the deliberate differences that docs/kafka-streams.md lists.
 
 Each engine gives a list of `Change`. A difference is a function that erases it from such a list.
 """
