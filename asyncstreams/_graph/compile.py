@@ -13,6 +13,7 @@ from asyncstreams._formats import names
 from asyncstreams._graph import ids
 from asyncstreams._graph.builder import Exchange, Graph, Rekeying, require_type
 from asyncstreams._graph.keys import check_keys
+from asyncstreams._graph.walks import sharing_state
 from asyncstreams._operators.repartition import Repartition
 from asyncstreams._plan import Input, Node, Plan, Stage, lags
 
@@ -100,10 +101,8 @@ def _only_sinks(node: Node) -> bool:
 def _connected(nodes: list[Node]) -> list[list[Node]]:
     """Groups the nodes that pass records to each other or share state."""
     part = {node: [node] for node in nodes}
-    keepers: dict[str, Node] = {}
-    for node in nodes:
-        sharing = [keepers.setdefault(stored.name, node) for stored in node.stores]
-        for other in [*node.children, *sharing, *filter(None, [node.beside])]:
+    for node, sharing in sharing_state(nodes):
+        for other in [*node.children, *sharing]:
             if part[other] is not part[node]:
                 joined = part[node] + part[other]
                 part.update(dict.fromkeys(joined, joined))

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
+from asyncstreams._graph.walks import reached
 from asyncstreams._operators.merge import Arm, Merge
 from asyncstreams._operators.windows import LATE
 from asyncstreams._plan import Node
@@ -123,9 +124,4 @@ def _always_has_twins(merge: Node, pairs: list[tuple[_Way, _Way]]) -> bool:
 
 
 def _ids_are_read_after(node: Node) -> bool:
-    seen, waiting = set(), list(node.children)
-    while waiting:
-        if (child := waiting.pop()) not in seen:
-            seen.add(child)
-            waiting += child.children
-    return any(each.reads_ids for each in seen)
+    return any(each.reads_ids for each in reached(node.children, lambda parent: parent.children))

@@ -5,6 +5,7 @@ The functions of `asyncstreams.postgres` have it, since a record does not show w
 
 from collections.abc import Sequence
 
+from asyncstreams._graph.walks import reached
 from asyncstreams._plan import Node
 
 _HOOK = "__asyncstreams_placed__"
@@ -30,7 +31,4 @@ def _accumulates(node: Node) -> bool:
 
 
 def _with_ancestors(nodes: Sequence[Node], last: Node) -> set[Node]:
-    found = {last}
-    while parents := {node for node in nodes if node not in found and not found.isdisjoint(node.children)}:
-        found |= parents
-    return found
+    return reached([last], lambda child: [node for node in nodes if child in node.children])
