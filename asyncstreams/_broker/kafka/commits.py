@@ -1,6 +1,5 @@
 """Version 7 of Kafka's request for a group's offsets, which can insist that no transaction holds any of them."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +7,7 @@ from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.commit import OffsetFetchRequest_v3
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema
 
+from asyncstreams._broker.kafka.wire import by_topic
 from asyncstreams._broker.protocol import Partition
 
 _TEXT = CompactString("utf-8")
@@ -45,10 +45,7 @@ class FetchCommits(Request[OffsetFetchRequest_v3 | _RequestV7]):  # type: ignore
     API_KEY = OffsetFetchRequest_v3.API_KEY
 
     def __init__(self, group: str, partitions: Collection[Partition], settled: bool) -> None:
-        numbers = defaultdict(list)
-        for topic, number in set(partitions):
-            numbers[topic].append(number)
-        self._fields = (group, list(numbers.items()), settled)
+        self._fields = (group, by_topic(set(partitions)), settled)
 
     def build(self, request_struct_class: Any) -> Any:
         return request_struct_class(*self._fields[: len(request_struct_class.SCHEMA)])

@@ -122,8 +122,8 @@ class Fetcher:
         """Sends the requests that are due, and returns how long the next plan can wait."""
         budget, feeds = self._budget(), self.feeds
         shared = budget * 3 // 4
-        parked = _evict_beyond(shared, [feed for feed in feeds if feed.held and feed.state.paused])
-        room = max(budget - parked, budget - shared) - (sum(feed.held for feed in feeds) - parked)
+        paused_bytes = _evict_beyond(shared, [feed for feed in feeds if feed.held and feed.state.paused])
+        room = max(budget - paused_bytes, budget - shared) - (sum(feed.held for feed in feeds) - paused_bytes)
         behind = [feed for feed in feeds if not feed.caught_up]
         self._sharing = len(behind) + sum(feed.caught_up for feed in feeds if feed.held) or 1
         share = max(1, min(shared // (len(behind) or 1), 2 * self.options.max_partition_fetch_bytes))
@@ -133,7 +133,7 @@ class Fetcher:
             if 2 * feed.held < share
             and feed.fetch_offset < feed.stop
             and not feed.out_of_range
-            and not (feed.state.paused and (feed.evicted or parked >= shared))
+            and not (feed.state.paused and (feed.evicted or paused_bytes >= shared))
         ]
         by_node, delay = self._by_leader(hungry)
         for node, wanting in by_node.items():

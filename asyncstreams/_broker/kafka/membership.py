@@ -11,7 +11,6 @@
 import asyncio
 import struct
 import zlib
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, Protocol
 
@@ -26,6 +25,7 @@ from asyncstreams._broker.kafka.calls import Backoff, end
 from asyncstreams._broker.kafka.connection import Unanswered
 from asyncstreams._broker.kafka.faults import describe
 from asyncstreams._broker.kafka.fetching import Fetching
+from asyncstreams._broker.kafka.wire import by_topic
 from asyncstreams._broker.protocol import Partition, Share
 
 # Leads the member's data in both directions: the number of the join going up, a digest of its topics coming down.
@@ -223,10 +223,7 @@ def _digest(topics: Collection[str]) -> bytes:
 
 
 def _encode(share: Share, subscription: Collection[str]) -> Any:
-    numbers = defaultdict(list)
-    for topic, number in share.partitions:
-        numbers[topic].append(number)
-    return ConsumerProtocolMemberAssignment(0, list(numbers.items()), _digest(subscription) + share.data)
+    return ConsumerProtocolMemberAssignment(0, by_topic(share.partitions), _digest(subscription) + share.data)
 
 
 class _HeartbeatV3(RequestStruct):  # type: ignore[misc]

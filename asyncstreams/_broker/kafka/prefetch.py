@@ -107,7 +107,9 @@ class Prefetcher:
                 records = self._read(feed, min(self._limit, allowed), allowance)
                 allowed -= len(records)
                 if records:
-                    delivered[TopicPartition(*partition)] = records if self._bare else self._dressed(partition, records)
+                    delivered[TopicPartition(*partition)] = (
+                        records if self._bare else self._for_users(partition, records)
+                    )
         return delivered
 
     async def close(self) -> None:
@@ -138,7 +140,7 @@ class Prefetcher:
             self._fetcher.replan.set()
         return records
 
-    def _dressed(self, partition: Partition, records: list[Any]) -> list[Any]:
+    def _for_users(self, partition: Partition, records: list[Any]) -> list[Any]:
         """The records as aiokafka documents them, for a user's code to see."""
         read_key, read_value = self._key_deserializer, self._value_deserializer
         return [

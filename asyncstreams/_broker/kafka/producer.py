@@ -63,7 +63,7 @@ class KafkaProducer:
             try:
                 await self._attempt(self._send_round(batches, unsent, ends), doing, "Write")
             except Refused as refusal:
-                await self._excuse(refusal)
+                await self._check_for_lowered_limit(refusal)
                 raise
         return ends
 
@@ -184,7 +184,7 @@ class KafkaProducer:
         batch.close()
         return batch
 
-    async def _excuse(self, refusal: Refused) -> None:
+    async def _check_for_lowered_limit(self, refusal: Refused) -> None:
         """A batch that was too large is a passing fault if it was built for a limit that has since been lowered."""
         if isinstance(refusal.__cause__, errors.MessageSizeTooLargeError):
             (topic,) = refusal.__cause__.args

@@ -5,8 +5,7 @@ still ending, retries all else at a flat rate, and dies of any code that it does
 """
 
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiokafka import errors
@@ -24,6 +23,7 @@ from asyncstreams._broker.kafka.calls import Backoff
 from asyncstreams._broker.kafka.connection import Unanswered
 from asyncstreams._broker.kafka.faults import describe
 from asyncstreams._broker.kafka.link import Link
+from asyncstreams._broker.kafka.wire import by_topic
 from asyncstreams._broker.protocol import Unavailable
 
 _LANE = "transaction"
@@ -68,14 +68,14 @@ class Transactions:
     async def _add_partitions(self, partitions: list[Any]) -> None:
         manager = self._manager
         await self._ask(
-            AddPartitionsToTxnRequest(self._id, manager.producer_id, manager.producer_epoch, _by_topic(partitions))
+            AddPartitionsToTxnRequest(self._id, manager.producer_id, manager.producer_epoch, by_topic(partitions))
         )
         for partition in partitions:
             manager.partition_added(partition)
 
     async def _commit_offsets(self, offsets: dict[Any, Any], group: str) -> None:
         manager = self._manager
-        topics = _by_topic((topic, (number, *commit)) for (topic, number), commit in offsets.items())
+        topics = by_topic((topic, (number, *commit)) for (topic, number), commit in offsets.items())
         await self._ask(TxnOffsetCommitRequest(self._id, group, manager.producer_id, manager.producer_epoch, topics))
         for partition, commit in offsets.items():
             manager.offset_committed(partition, commit.offset, group)
@@ -122,10 +122,3 @@ class Transactions:
             key = self._group if kind == CoordinationType.GROUP else self._id
             self._coordinators[kind] = await cluster.coordinator(kind, key)
         return self._coordinators[kind]
-
-
-def _by_topic(entries: Iterable[tuple[str, Any]]) -> list[tuple[str, list[Any]]]:
-    topics = defaultdict(list)
-    for topic, entry in entries:
-        topics[topic].append(entry)
-    return list(topics.items())

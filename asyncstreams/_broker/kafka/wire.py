@@ -6,7 +6,8 @@ even one that brings a single record. It also lacks the versions that carry lead
 Each class has what aiokafka's connection asks of a request, and of its answer's type.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BytesIO
 from struct import Struct
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -56,6 +57,14 @@ def text(value: str | None) -> bytes:
         return SHORT.pack(-1)
     encoded = value.encode()
     return SHORT.pack(len(encoded)) + encoded
+
+
+def by_topic(entries: Iterable[tuple[str, Any]]) -> list[tuple[str, list[Any]]]:
+    """The entries of each topic together, as requests list them."""
+    topics = defaultdict(list)
+    for topic, entry in entries:
+        topics[topic].append(entry)
+    return list(topics.items())
 
 
 def _topics(data: BytesIO) -> Iterator[tuple[str, int]]:
