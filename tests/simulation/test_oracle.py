@@ -8,7 +8,7 @@ import pytest
 
 from asyncstreams._operators import dependants, derived, foreign, regroup
 from asyncstreams._operators.history import History
-from asyncstreams._operators.table_rows import Change, TableRows, TableStep
+from asyncstreams._operators.table_rows import Change, TableStep
 from asyncstreams._state.pages import ColdPages
 from asyncstreams._state.sqlite import SqliteStore
 from asyncstreams._task.restore import Restore
@@ -68,9 +68,8 @@ def _always_the_latest(self, *arguments, add=History.add):
     return True
 
 
-def _first_side_only(self, context, spec, sides, keeps, init=derived.JoinRows.__init__):
-    init(self, context, spec, sides, keeps)
-    self._right = TableRows(context, sides[0])
+def _overlook_deletions(self, job, item, state, update=derived.JoinRows.update):
+    return None if item.value.new is None else update(self, job, item, state)
 
 
 def _any_ticket(data, unpack=foreign.unpack_side):
@@ -87,12 +86,12 @@ async def _do_nothing(*_):
     pass
 
 
-# What is replaced, with what, the checker that must notice, and the relation in which it could show.
 def _pass_one_row_fewer(self, start, end, most, pass_rows=SqliteStore.pass_rows):
     count, _ = pass_rows(self, start, end, most)
     return pass_rows(self, start, end, max(1, count - 1))
 
 
+# What is replaced, with what, the checker that must notice, and the relation in which it could show.
 BUGS = {
     "ending a page a row early": (SqliteStore, "pass_rows", _pass_one_row_fewer, "WholeScan", "Filter"),
     "deleting a row that never was": (TableStep, "put", _delete_regardless, "DeletedOnce", "Filter"),
@@ -101,7 +100,7 @@ BUGS = {
     "keeping an emptied group": (regroup, "unpack_group", _never_empty, "EqualToSql", "Regroup"),
     "expiring in silence": (TableStep, "expire", _expire_in_silence, "EqualToSql", "Expiring"),
     "letting an older update win": (History, "add", _always_the_latest, "EqualToSql", "TopicWithHistory"),
-    "joining a table with itself": (derived.JoinRows, "__init__", _first_side_only, "EqualToSql", "Join"),
+    "keeping a pair whose side is deleted": (derived.JoinRows, "update", _overlook_deletions, "EqualToSql", "Join"),
     "taking a stale answer": (foreign, "unpack_side", _any_ticket, "TrueToReference", "ForeignJoin"),
     "answering one page": (dependants.Dependants, "_go_on", _first_page_only, "EqualToSql", "ForeignJoin"),
     "overlooking unsaved dependants": (
