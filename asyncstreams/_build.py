@@ -30,7 +30,7 @@ COMPILED = {
     ),
     "_state": ("cache", "keyed", "large_keys", "timer_index", "values"),
     "_codecs": ("copies",),
-    "_formats": ("checkpoints", "foreign", "partitioner", "sightings", "tables"),
+    "_formats": ("checkpoints", "foreign", "names", "partitioner", "sightings", "stamps", "tables"),
     "_broker/kafka": ("packing",),
 }
 
