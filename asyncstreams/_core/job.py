@@ -190,6 +190,7 @@ class Owner(Backlog):
         self.remade: dict[str, str] = {}  # Kafka's id of each source topic that was made again.
         self.checkpoints: Any = None  # A `TaskCheckpoints`, if a step of its stage has the option.
         self.pages: Any = None  # A `ColdPages`, if its stage has a cold store.
+        self.headroom: Any = None  # And with it a `Headroom`.
         self.ran_out = MAX_TIME  # The last real event time, once a file has ended and time has run out.
 
     @property

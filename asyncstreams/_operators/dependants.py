@@ -6,7 +6,8 @@ answers them a page at a time, which is a *sweep*. Most need one page, and are t
 A longer sweep commits each page together with its place, and leaves its lane after the first. So new dependants and
 later updates of the row do not wait. Its record stays unfinished, which holds back the watermark, and after a crash
 it goes on from that place. A later update ends it, and takes over from there to the end and then once round. To
-start again from the top would never reach the last dependants of a row that keeps changing.
+start again from the top would never reach the last dependants of a row that keeps changing. Between its
+pages it waits for the tasks that read its answers (`_task/headroom.py`).
 """
 
 from typing import Final
@@ -80,6 +81,8 @@ class Dependants(Stateful):
         self._store(job, state, sweep.value, sweeps)
         job.task.settle(job)
         job.task.leave_lane(job)
+        if job.task.headroom.use(len(page.rows)):
+            raise Pending(job.task.headroom.wait)
         raise _reading(job, sweep.page)
 
     def _answer(self, job: Job, item: Item, rows: list[tuple[bytes, bytes]], value: bytes | None) -> None:

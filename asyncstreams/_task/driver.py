@@ -25,6 +25,7 @@ from asyncstreams._task.checkpoint_reads import keep_reading
 from asyncstreams._task.context import Capacity, WorkerContext
 from asyncstreams._task.copartition import CopartitionCheck
 from asyncstreams._task.failures import FailurePolicy
+from asyncstreams._task.headroom import Headroom
 from asyncstreams._task.idleness import IdleDrift
 from asyncstreams._task.parking import Parking
 from asyncstreams._task.program import Program
@@ -107,6 +108,7 @@ class TaskDriver:
         self.checkpoints = self._open_checkpoints(state, commits) if state and stage.checkpoints else None
         for store in (store for store in program.stores.values() if store.cold):
             task.pages = state and ColdPages(state, store, task.relieve_cache)
+            task.headroom = Headroom(context, list(stage.feeds), commits)
         joins = any(node.kind == "join" for node in stage.nodes)
         self._copartition = CopartitionCheck(task, context.topics.layout, context.warnings) if joins else None
         self.announcer = Announcer(context, stage, task, outbox, self.parking)

@@ -18,7 +18,7 @@ from asyncstreams._broker.memory import MemoryCluster
 from asyncstreams._broker.protocol import Committed, Partition, Unavailable
 from asyncstreams._core import buffer, inputs
 from asyncstreams._state import pages, timer_index
-from asyncstreams._task import long_waits, restore, transactional, unparking
+from asyncstreams._task import headroom, long_waits, restore, transactional, unparking
 from asyncstreams._testing.virtual_time import START, VirtualClock
 from tests.simulation import verdict
 from tests.simulation.controls import Operator
@@ -74,6 +74,8 @@ def _shrunken_limits(page):
     sizes = [
         (timer_index, "PAGE"),
         (pages, "PAGE"),
+        (headroom, "_STRIDE"),
+        (headroom, "_MOST_UNREAD"),
         (unparking, "_PAGE"),
         (restore, "_ROWS_A_WRITE"),
         (inputs, "_WORTH_A_SEEK"),

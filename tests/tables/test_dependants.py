@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter
+from contextlib import asynccontextmanager
 
 import pytest
 
 from asyncstreams import Topology
 from asyncstreams._state import pages
+from asyncstreams._task import headroom
 from asyncstreams.testing import Harness
 
 MANY = 60
@@ -88,3 +90,63 @@ async def test_a_row_that_keeps_changing_still_reaches_every_dependant(harness):
     assert 0 not in tally(harness)
     await harness.advance(10)
     assert tally(harness) == {15: MANY}
+
+
+@pytest.fixture
+def updating(monkeypatch):
+    """Gives a harness just after an update, with `call` in a step behind the join."""
+    monkeypatch.setattr(headroom, "_STRIDE", 3)
+    monkeypatch.setattr(headroom, "_MOST_UNREAD", 6)
+
+    @asynccontextmanager
+    async def start(call, partitions, concurrency=None):
+        async def version(record):
+            await call(record)
+            return record.value[1]
+
+        topology = Topology("t", commit_interval=0.05, buffer_records=12)
+        customers = topology.table("customers", value=int)
+        pairs = topology.table("orders", value=str).join(customers, on=lambda name: name, name="pairs")
+        pairs.changes().records().map(version, concurrency=concurrency).sink("out", value=int)
+        async with Harness(topology, partitions=partitions) as harness:
+            await harness.send("customers", 0, "big")
+            await harness.send("customers", 7, "small")
+            for number in range(MANY):
+                await harness.send("orders", "big", f"{number:02}", wait=False)
+            await harness.advance(5)
+            assert tally(harness) == {0: MANY}
+            await harness.send("customers", 1, "big")
+            yield harness
+
+    return start
+
+
+@pytest.mark.parametrize("crash", [True, False])
+async def test_another_key_does_not_queue_behind_all_the_answers(updating, crash):
+    async def call(record):
+        await asyncio.sleep(1 if record.value[1] == 1 else 0)
+
+    async with updating(call, partitions=1, concurrency=1) as harness:
+        await harness.advance(5)
+        await harness.send("orders", "small", "other")
+        await harness.advance(25)
+        assert tally(harness)[7] == 1 and tally(harness)[1] < MANY / 2
+        await harness.restart(crash=crash)
+        await harness.advance(2 * MANY)
+        assert tally(harness) == {1: MANY, 7: 1}
+
+
+async def test_a_partition_that_stands_still_does_not_keep_the_update_from_the_others(updating):
+    mended = asyncio.Event()
+
+    async def call(record):
+        if record.value[1] == 1 and record.partition == 0:
+            await mended.wait()
+
+    async with updating(call, partitions=2) as harness:
+        await harness.advance(30)
+        latest = {record.key: record for record in harness.read("out")}.values()
+        assert {(record.partition, record.value) for record in latest} == {(0, 0), (1, 1)}
+        mended.set()
+        await harness.advance(5)
+        assert tally(harness) == {1: MANY}
