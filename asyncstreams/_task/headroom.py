@@ -9,6 +9,8 @@ began is waited for, so other traffic cannot starve the update. Nor can a reader
 
 import asyncio
 
+import anyio
+
 from asyncstreams._broker.protocol import Committed, Partition
 from asyncstreams._core.ports import Committing
 from asyncstreams._formats import progress
@@ -27,6 +29,8 @@ class Headroom:
         self._commits = commits
         self._written = 0
         self._stopped: dict[Partition, int] = {}  # Where each reader stood when none would move.
+        self._pause: asyncio.Event | None = None
+        self._hurried_after: object = None
 
     def use(self, answers: int) -> bool:
         """Counts a page. Says whether `wait` must come before the next."""
@@ -52,8 +56,22 @@ class Headroom:
             elif now() > moved_at + patience:
                 self._stopped = positions
                 break
-            await context.environment.rest(_PAUSE)
+            await self._rest()
         self._written = 0
+
+    def hurry(self, commits: object) -> bool:
+        """Ends a pause if the worker's `commits` have changed since the last time. Says whether it did."""
+        if self._pause is None or commits == self._hurried_after:
+            return False
+        self._hurried_after = commits
+        self._pause.set()
+        return True
+
+    async def _rest(self) -> None:
+        self._pause = asyncio.Event()
+        with anyio.move_on_after(max(_PAUSE, self._context.environment.pace)):
+            await self._pause.wait()
+        self._pause = None
 
 
 def _position(commit: Committed | None) -> int:

@@ -134,6 +134,9 @@ class Worker:
                     lifecycle.committer.timer.hurry()
         if any(task.dirty or task.has_turn for task in self.membership.tasks()):
             return True
+        commits = [dict(each.committer.stored) for each in self.membership.lifecycles.values() if each.driver]
+        if any(task.headroom and task.headroom.hurry(commits) for task in self.membership.tasks()):
+            return True
         return self._watermarks is not None and self._watermarks.hurry()
 
     def run_out_of_time(self) -> None:

@@ -16,17 +16,21 @@ READ = 0.1  # Seconds for each page.
 
 
 @pytest.fixture(autouse=True)
-def _small_slow_pages(monkeypatch):
+def _small_pages(monkeypatch):
+    monkeypatch.setattr(pages, "PAGE", 3)
+
+
+@pytest.fixture
+def slow_pages(monkeypatch):
     async def read(self, read=pages.ColdPages.read):
         await asyncio.sleep(READ)
         await read(self)
 
-    monkeypatch.setattr(pages, "PAGE", 3)
     monkeypatch.setattr(pages.ColdPages, "read", read)
 
 
 @pytest.fixture
-async def harness():
+async def harness(slow_pages):
     topology = Topology("t", commit_interval=0.01)
     customers = topology.table("customers", value=int)
     pairs = topology.table("orders", value=str).left_join(customers, on=lambda name: name, name="pairs")
@@ -130,7 +134,7 @@ async def test_another_key_does_not_queue_behind_all_the_answers(updating, crash
         await harness.advance(5)
         await harness.send("orders", "small", "other")
         await harness.advance(25)
-        assert tally(harness)[7] == 1 and tally(harness)[1] < MANY / 2
+        assert tally(harness)[7] == 1 and tally(harness)[0] > MANY / 3
         await harness.restart(crash=crash)
         await harness.advance(2 * MANY)
         assert tally(harness) == {1: MANY, 7: 1}
@@ -149,4 +153,9 @@ async def test_a_partition_that_stands_still_does_not_keep_the_update_from_the_o
         assert {(record.partition, record.value) for record in latest} == {(0, 0), (1, 1)}
         mended.set()
         await harness.advance(5)
+        assert tally(harness) == {1: MANY}
+
+
+async def test_a_harness_finishes_the_update_without_time_passing(updating):
+    async with updating(lambda record: asyncio.sleep(0), partitions=2) as harness:
         assert tally(harness) == {1: MANY}
