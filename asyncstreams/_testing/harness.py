@@ -89,9 +89,8 @@ class Harness:
                 stack.enter_context(self._threads.watched())
             start, began = wall() if self._start is None else self._start, loop.time()
             self._wall: Callable[[], int] = lambda: start + round((loop.time() - began - self._paused) * 1000)
-            entries = [entry for stage in self._plan.stages for _, entry in stage.entries]
-            for entry in entries + [node.input for node in self._plan.global_tables if node.input]:
-                for topic in entry.topics if entry.kind != "repartition" else ():
+            for entry in self._plan.outside_inputs:
+                for topic in entry.topics:
                     self._cluster.create_topic(topic, self._partitions)
             await self._launch_worker()
             self._stack = stack.pop_all()
