@@ -176,5 +176,11 @@ class Plan:
         return any(node.kind == "sink" and not node.topic for node in self.nodes)
 
     @property
+    def table_changes(self) -> set[str]:
+        """The repartition topics that lead from one table to another, which would stay wrong if one lost a record."""
+        keyed = {child.topic for node in self.nodes if node.kind == "key_by" for child in node.children}
+        return {topic for stage in self.stages for topic in stage.feeds if topic not in keyed}
+
+    @property
     def sinks(self) -> list[str]:
         return sorted({node.topic for node in self.nodes if node.kind == "sink" and node.topic})

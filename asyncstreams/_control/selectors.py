@@ -61,9 +61,7 @@ def check(layout: Layout, selector: Selector) -> None:
 
 def skippable_topics(layout: Layout, topic: str | None, *, has_dead_letters: bool) -> list[str]:
     """A change on its way from one table to another may wait as a dead letter, but must not be lost."""
-    nodes = layout.plan.nodes
-    keyed = {child.topic for node in nodes if node.kind == "key_by" for child in node.children}
-    changes = {each for stage in layout.plan.stages for each in stage.feeds if each not in keyed}
+    changes = layout.plan.table_changes
     topics = [each for each in layout.inputs if has_dead_letters or each not in changes]
     if topic is None:
         return topics

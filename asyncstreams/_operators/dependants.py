@@ -42,7 +42,9 @@ class Dependants(Stateful):
         if dependant is None:
             self._begin(job, state, data)
             return None
-        job.task.pages.write(state.key, DEPENDANT + dependant, None if data is None else (data, NO_CLOCK, 0))
+        job.unskippable = True
+        if job.letter is None:  # A letter lacks only its answer, and the dependant may have a newer ticket by now.
+            job.task.pages.write(state.key, DEPENDANT + dependant, None if data is None else (data, NO_CLOCK, 0))
         if data is None:
             return None
         item.key = dependant

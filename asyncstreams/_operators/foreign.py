@@ -14,11 +14,12 @@ been committed. So an answer with any other ticket is stale, even if the row has
 
 from collections.abc import Callable
 from typing import Any, Final
+from uuid import UUID
 
 from asyncstreams._codecs import Codec, codec_for
 from asyncstreams._codecs.keys import key_codec
 from asyncstreams._core.job import Item, Job, Operator
-from asyncstreams._formats import names
+from asyncstreams._formats import Unreadable, names
 from asyncstreams._formats.foreign import (
     LEFT,
     MAX_KEY_BYTES,
@@ -63,7 +64,7 @@ class Referring(Stateful):
         self._keys = _reference_codec(context, key, dependants)
         self._keeps_unmatched = keeps_unmatched
         self._pairing: Operator | None = None
-        self._fitting: Any = None  # The type of the last reference that was found to be a key.
+        self._fitting: Any = None  # A plain type whose values have been found to be keys as they are.
         self._leaving_tag = self.tag + b"-"
         self._asking_tag = self.tag + b"+"
 
@@ -99,20 +100,20 @@ class Referring(Stateful):
         reference = self._on(self._given.decode(data))
         if reference is None:
             return None
-        if type(reference) is not self._fitting:
-            self._check(reference)
-        return self._keys.encode(reference)
+        return self._keys.encode(reference if type(reference) is self._fitting else self._as_key(reference))
 
-    def _check(self, reference: Any) -> None:
-        """Encoders take more than their type, and such a reference would silently match nothing."""
+    def _as_key(self, reference: Any) -> Any:
+        """Encoders take more than their type, such as text for a UUID, and those bytes would match nothing."""
         try:
-            self._keys.decode(self._keys.encode(reference))
+            key = self._keys.decode(self._keys.encode(reference))
         except Exception as error:
             raise TypeError(
                 f"on= has returned a value of type {type(reference).__name__}, and the other table's keys are "
                 f"{self._keys.name}. Return one of those, or give that table the right key=."
             ) from error
-        self._fitting = type(reference)
+        if type(key) is type(reference) and isinstance(key, str | int | bytes | UUID):
+            self._fitting = type(key)
+        return key
 
 
 class Referred(Operator):
@@ -170,15 +171,21 @@ class Pairing(TableStep):
         item.timestamp = max(item.timestamp, timestamp)
         return self.put_encoded(job, item, state, pair)
 
+    def _write_side(self, job: Job, state: KeyState, slot: bytes, side: bytes | None) -> None:
+        try:
+            write(job, state, self._sides, slot, None if side is None else (side, NO_CLOCK, 0))
+        except ValueError as error:  # Its successors build on it, so it must stop the app and be no dead letter.
+            raise Unreadable(str(error)) from None
+
     def _keep(self, job: Job, state: KeyState, side: bytes) -> bool:
         """Stores a side for good. False for a stale answer."""
         is_left, ticket, value, _ = unpack_side(side)
         if is_left:
-            write(job, state, self._sides, self._left, None if value is None else (side, NO_CLOCK, 0))
+            self._write_side(job, state, self._left, None if value is None else side)
             if ticket == NO_TICKET:
-                write(job, state, self._sides, self._right, None)
+                self._write_side(job, state, self._right, None)
         elif self._is_current(state, ticket):
-            write(job, state, self._sides, self._right, (side, NO_CLOCK, 0))
+            self._write_side(job, state, self._right, side)
         else:
             return False
         job.task.settle(job)

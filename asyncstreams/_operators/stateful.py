@@ -81,7 +81,7 @@ class Stateful(Operator):
 
     def count_late(self, job: Job, item: Item) -> None:
         behind = (job.stamp - self.lag - item.timestamp) / 1000
-        if job.replayed:
+        if job.replayed and not job.unskippable:  # A table's change could otherwise never be replayed.
             raise StillLate(f"The record is {behind:g} s behind event time, and its window in {self.name} has closed.")
         self.late += 1
         self._warnings.rarely(self, self.late_warning, self.name, behind, self.late)

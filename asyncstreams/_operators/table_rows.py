@@ -16,7 +16,7 @@ from asyncstreams._formats.rows import EVENT, NO_CLOCK, Row, number_at, ordered
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.history import History, as_version, in_version
 from asyncstreams._operators.stateful import Expiring, write
-from asyncstreams._plan import Stage
+from asyncstreams._plan import Node, Stage
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.values import StoredValues
 
@@ -127,6 +127,13 @@ def _is_looked_up(stage: Stage, name: str) -> bool:
     return any(node.beside is not None and node.beside.name == name and not node.stores for node in stage.nodes)
 
 
+def _leads_to_table(stage: Stage, node: Node) -> bool:
+    if node.topic is not None and node.topic in stage.feeds:
+        reader = stage.feeds[node.topic]
+        return any(_leads_to_table(reader, source) for source, entry in reader.entries if node.topic in entry.topics)
+    return any(child.kind == "to_table" or _leads_to_table(stage, child) for child in node.children)
+
+
 class TableStep(Expiring):
     """The operator that writes a table. A subclass works out a key's new row, and ends its `update` with `put`."""
 
@@ -135,6 +142,7 @@ class TableStep(Expiring):
         self.codec = StoredValues(spec.codec(context))
         self.rows = TableRows(context, spec)
         self.derived: Operator | None = None
+        self._feeds_table = bool(spec.ttl) and _leads_to_table(context.stage, context.node)
         if spec.is_total:
             self.store.on_due = None
 
@@ -173,7 +181,7 @@ class TableStep(Expiring):
         if self.rows.has_versions(state):  # The row was replaced before it expired.
             return None
         job.seed = names.row_id(self.store.topic, job.task.number, job.key or b"", slot, ordered(row[2]) + row[0])
-        job.unskippable = self.derived is not None
+        job.unskippable = self.derived is not None or self._feeds_table
         item.value = None
         return self.publish(job, item, row[0], None)
 

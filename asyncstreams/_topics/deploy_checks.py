@@ -41,6 +41,21 @@ def warn_of_gaps(stored: Mapping[str, Entry], wanted: Mapping[str, Entry]) -> No
             )
 
 
+def refuse_stale_groups(plan: Plan, group: str, stored: Mapping[str, Entry]) -> None:
+    """A grouping that has missed a row's change would subtract a value that it never added. A count reads none."""
+    shapes = {entry.shape for entry in stored.values()}
+    for table in plan.nodes:
+        for child in table.derived:
+            rows, members = (stored.get(names.changelog(group, each.name)) for each in (table, child))
+            has_missed = rows and members and members.left is not UNSET and members.left != rows.left
+            if has_missed and f"group aggregate of {child.name}" in shapes:
+                raise AsyncStreamsError(
+                    f"A deploy without group_by({child.name}) has run, and {table.name} may have changed meanwhile. "
+                    "Its totals would then stay wrong. Give the group_by and its totals new names, or start the app "
+                    "over with `asyncstreams reset`."
+                )
+
+
 def warn_of_empty_tables(plan: Plan, group: str, stored: Mapping[str, Entry]) -> None:
     for table in (node for node in plan.nodes if names.changelog(group, node.name) in stored):
         for child in dict.fromkeys(table.derived):

@@ -64,6 +64,7 @@ class InternalTopics:
             existing |= await self._broker.topics(unlisted)
         kept = {topic: entry for topic, entry in stored.items() if topic in existing}
         wanted = self._entries(layout, counts, kept)
+        deploy_checks.refuse_stale_groups(self.plan, self._group, kept)
         self._abandoned = deploy_checks.abandoned(kept, wanted)
         await deploy_checks.refuse_stranding(self._broker, self._abandoned, existing)
         deleted = sorted(stored.keys() & wanted.keys() - kept.keys())

@@ -29,6 +29,13 @@ WINDOWS = """
     keyed = topology.source("@-in", value=int).key_by(same, name="same").map(call)
     keyed.window(Tumbling(10)).count(name="n").final().map(lambda window: window.value).sink("@-out")
 """
+GROUPS = """
+    async def call(n: int | None) -> None:
+        while os.path.exists("stuck"):
+            await asyncio.sleep(60)
+    groups = topology.table("@-in", value=int).group_by(lambda n: "all", name="all", key=str)
+    groups.count(name="n").changes().for_each(call).sink("@-out")
+"""
 
 
 def run_stuck_until(operator, condition):
@@ -220,3 +227,15 @@ def test_seek_refuses_to_change_which_record_a_skip_would_take(operator, outside
     assert operator.rows("seek --offset 1 --yes", "to") == [1]
     operator.run()
     assert [int(each.value()) for each in outsider.read(f"{unique}-out")] == [1]
+
+
+@pytest.mark.slow
+def test_the_changes_of_a_table_are_never_dropped(operator):
+    operator.app(GROUPS)
+    operator.rows("create")
+    operator.write("@-in", [(f"k{n}", str(n), BASE) for n in range(3)])
+    run_stuck_until(operator, lambda: summary(operator).offset == 3)
+    assert "would stay wrong" in operator("seek --topic @-in --to start --waiting drop --yes").message
+    operator.rows("seek --topic @-in --to start --waiting keep --yes")
+    operator.run()
+    assert operator.rows("tail", "value") == [1, 2, 3, 3, 3, 3]

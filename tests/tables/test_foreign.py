@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
+from uuid import UUID
 
 import pytest
 
@@ -244,3 +245,50 @@ async def test_a_join_with_a_table_that_has_rows_warns(deploy, caplog):
         async with deploy(shop()[0]):
             pass
     assert caplog.text.count("is new") == caplog.text.count("pairs-referred is new, and customers has been") == 1
+
+
+@pytest.mark.parametrize(("key", "reference"), [(UUID(int=10), UUID(int=10).hex), (Decimal("2.5"), "2.50")])
+async def test_a_reference_that_reads_as_a_key_matches_it(key, reference):
+    topology = Topology("t")
+    customers = topology.table("customers", key=type(key), value=str)
+    pairs = topology.table("orders", value=str).join(customers, on=lambda text: text, name="pairs")
+    async with Harness(topology) as harness:
+        await harness.send("customers", "NO", key)
+        for order in "12":
+            await harness.send("orders", reference, order)
+            assert await harness.get(pairs, order) == (reference, "NO")
+
+
+async def test_the_parts_of_every_reference_are_checked():
+    topology = Topology("t")
+    customers = topology.table("customers", key=tuple[str, int], value=str)
+    topology.table("orders", value=list).join(customers, on=tuple, name="pairs")
+    async with Harness(topology) as harness:
+        await harness.send("orders", ["ann", 1], "1")
+        with pytest.raises(RecordError, match="the other table's keys are"):
+            await harness.send("orders", ["ann", "1"], "2")
+
+
+async def test_a_side_that_cannot_be_stored_stops_the_app():
+    harness = Harness(shop(dead_letter="dead")[0])
+    config = {"cleanup.policy": "compact", "max.message.bytes": "2000"}
+    harness._cluster.create_topic("t.pairs-sides.changelog", 1, config)
+    async with harness:
+        await harness.send("customers", "N" * 3000, "ann")
+        with pytest.raises(RecordError, match=r"raise max\.message\.bytes of t\.pairs-sides"):
+            await harness.send("orders", Order("ann"), "1")
+
+
+async def test_the_replay_of_an_answer_that_was_too_large_brings_no_old_ticket_back():
+    harness = Harness(shop(dead_letter="dead")[0])
+    config = {"retention.ms": "-1", "max.message.bytes": "2000"}
+    harness._cluster.create_topic("t.pairs.repartition", 1, config)
+    async with harness:
+        await harness.send("customers", "N" * 3000, "ann")
+        await harness.send("orders", Order("ann", 1), "1")
+        await harness.send("orders", None, "1")
+        await harness.send("customers", "NO", "ann")
+        await harness.send("orders", Order("ann", 2), "1")
+        assert await harness.replay() == 1
+        await harness.send("customers", "SE", "ann")
+        assert written(harness) == [("1", [2, "NO"]), ("1", [2, "SE"])]

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from asyncstreams import AsyncStreamsError, RecordError, Topology
+from asyncstreams import AsyncStreamsError, RecordError, Topology, Tumbling
 from asyncstreams.testing import Harness
 
 
@@ -145,3 +145,46 @@ async def test_a_table_joins_the_totals_of_its_own_rows():
             await harness.send("bosses", boss, name)
         found = [await harness.get(staff, name) for name in ("ann", "bob", "cy", "di")]
         assert found == [("board", 1), ("ann", 1), ("bob", None), None]
+
+
+async def test_a_grouping_that_has_missed_a_deploy_cannot_come_back(deploy):
+    async with deploy(balances()[0]) as harness:
+        await harness.send("accounts", Account("north", 5), "a")
+    earlier = Topology("t")
+    earlier.table("accounts", value=Account)
+    async with deploy(earlier) as harness:
+        await harness.send("accounts", Account("north", 100), "a")
+    with pytest.raises(AsyncStreamsError, match=r"A deploy without group_by\(regions\) has run"):
+        async with deploy(balances()[0]):
+            pass
+
+
+async def test_a_grouping_may_come_back_together_with_its_table(deploy):
+    async with deploy(balances()[0]) as harness:
+        await harness.send("accounts", Account("north", 5), "a")
+    other = Topology("t")
+    other.table("other", value=int)
+    async with deploy(other):
+        pass
+    topology, _, totals = balances()
+    async with deploy(topology) as harness:
+        await harness.send("accounts", Account("north", 6), "a")
+        assert await harness.get(totals, "north") == 6
+
+
+async def test_a_replay_mends_a_group_although_a_window_after_it_has_closed():
+    refused = {12}
+
+    def check(total):
+        if total in refused:
+            raise ValueError
+
+    topology, _, totals = balances(dead_letter="letters")
+    totals.changes().for_each(check).window(Tumbling(60)).count(name="changes").final().sink("out")
+    async with Harness(topology) as harness:
+        for key, cents, minute in (("a", 5, 0), ("b", 7, 0), ("c", 1, 10)):
+            await harness.send("accounts", Account("north", cents), key, timestamp=1_700_000_000_000 + 60_000 * minute)
+        await harness.advance(5)
+        refused.clear()
+        await harness.replay()
+        assert await harness.get(totals, "north") == 13

@@ -123,3 +123,17 @@ async def test_a_backfill_behind_key_by_sees_a_derived_table_as_it_was(ttl, expe
         await harness.advance(40)
         assert looked_up(harness) == expected
         assert await harness.get(tenfold, "eur") is None
+
+
+@pytest.mark.parametrize("rekeyed", [False, True])
+async def test_an_expiry_is_not_skipped_on_its_way_through_a_stream_to_another_table(rekeyed):
+    def negate(value: int | None) -> int:
+        return -value
+
+    topology = Topology("t")
+    stream = topology.table("in", value=int, ttl=5).changes().map(negate, on_error="skip")
+    (stream.key_by(str, name="text", key=str) if rekeyed else stream).to_table(name="negated")
+    async with Harness(topology) as harness:
+        await harness.send("in", 1, "a", timestamp=1_700_000_000_000)
+        with pytest.raises(RecordError, match="would stay wrong without it"):
+            await harness.send("in", 1, "b", timestamp=1_700_000_009_000)

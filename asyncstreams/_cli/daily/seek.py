@@ -177,14 +177,23 @@ class _Seeking:
             amount = f"{'at least ' * (count >= MOST_COUNTED)}{counted(count, 'record')}"
             yield f"Waiting in {partition}: {amount}.{fate[self._args.waiting]}"
 
+    def _holding_table_changes(self, changes: Changes) -> list[str]:
+        parked = [topic for task in changes.parked for topic in self._layout.unit_with(task.topic)]
+        return sorted(self._plan.table_changes & {*parked, *(each.topic for each in changes.unread)})
+
     def _require_choice(self, changes: Changes) -> None:
         drain = "let the app finish them with `run --until-caught-up`"
+        stale = [each for each in changes.unread if self._layout.feeds[each.topic].stage in changes.rewound]
+        if (needed := self._holding_table_changes(changes)) and (stale or self._args.waiting == "drop"):
+            raise UsageError(
+                f"A table's changes wait in {needed[0]}, and the tables after it would stay wrong without them, even "
+                f"if their records were read again. First {drain}. {UNMOVED}."
+            )
         if (changes.parked or changes.unread) and self._args.waiting is None:
             raise UsageError(
                 f"Records wait inside the app, where no offset moves them. Add --waiting keep or --waiting drop, or "
                 f"{drain}. {UNMOVED}."
             )
-        stale = [each for each in changes.unread if self._layout.feeds[each.topic].stage in changes.rewound]
         if stale and self._args.waiting == "keep":
             raise UsageError(
                 f"The records in {stale[0].topic} cannot be kept: their event time would make all the repeated ones "
