@@ -9,6 +9,7 @@ from asyncstreams._formats import Unreadable, check_version
 
 VERSION: Final = 1
 LETTER_SUB: Final = b"letter"  # Of the row that says that the record became a dead letter.
+GIVEN: Final = "given"  # The name of the row that tells which value a step's own result came of.
 
 _RECORD_KEY: Final = struct.Struct(">BIq16s")
 _NONE: Final = bytes((VERSION, 0))

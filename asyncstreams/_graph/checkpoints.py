@@ -9,6 +9,7 @@ from asyncstreams._calls.checkpoints import HandlerCheckpoints
 from asyncstreams._calls.policies import Policy
 from asyncstreams._core.job import Operator
 from asyncstreams._graph import hints
+from asyncstreams._graph.placement import follows_totals
 from asyncstreams._operators.checkpointed import Recall, split_step
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._plan import UNKNOWN
@@ -27,6 +28,17 @@ def checkpointed(
                 "move the call to a map, which can have both options."
             )
         return lambda context: _allow_in_handler(context, build)
+    build_recall = _recalling(kind, name, function, build, result)
+
+    def build_placed(context: OperatorContext) -> Operator:
+        recall = build_recall(context)
+        recall.compares_values = follows_totals(context.stage.nodes, context.node)
+        return recall
+
+    return build_placed
+
+
+def _recalling(kind: str, name: str, function: Any, build: Build, result: Any) -> Callable[[OperatorContext], Recall]:
     if kind in ("filter", "for_each"):
         return lambda context: split_step(context, build, results.TRUTH if kind == "filter" else results.NOTHING)
     if kind == "map_batch" and hints.returned(function) is type(None):
@@ -34,7 +46,7 @@ def checkpointed(
     if result is UNKNOWN:
         raise UsageError(f"The result of step {name} is stored, so its type must be known. Annotate what it returns.")
 
-    def build_around(context: OperatorContext) -> Operator:
+    def build_around(context: OperatorContext) -> Recall:
         codec = results.result_codec(result, context.settings.group, name)
         if kind in ("map", "map_batch", "gather"):
             return Recall(build(context), codec)

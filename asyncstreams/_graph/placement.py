@@ -26,6 +26,11 @@ def tell_placement(nodes: Sequence[Node], parent: Node, function: object) -> Non
     )
 
 
+def follows_totals(nodes: Sequence[Node], step: Node) -> bool:
+    """Whether a table, a window or a join works out the step's values, so that a replay can bring it other ones."""
+    return any(node.kind != "process" and _accumulates(node) for node in _with_ancestors(nodes, step))
+
+
 def _accumulates(node: Node) -> bool:
     return node.kind not in _PASS_VALUES_ON and any(stored.shape != "timers" for stored in node.stores)
 

@@ -12,12 +12,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from asyncstreams._api.record import Record
 from asyncstreams._calls.call import Call
 from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
 from asyncstreams._calls.policies import Policy
 from asyncstreams._calls.results import ResultCodec
 from asyncstreams._codecs import Pending
+from asyncstreams._codecs.fingerprints import fingerprint
 from asyncstreams._core.job import SUSPENDED, Item, Job, Operator
+from asyncstreams._formats.checkpoints import GIVEN, encode_result
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._operators.steps import Map
 
@@ -29,6 +32,7 @@ class _Asked(Item):
         super().__init__(item.value, item.key, item.key_codec, item.timestamp, item.headers, item.path)
         self.original = item
         self.slot = slot
+        self.given: tuple[bytes, bytes] | None = None  # The slot and row of its value's fingerprint, if that is kept.
         self.has_waited = False  # For the commit of its result. Its record's other parts may have stored more since.
 
 
@@ -55,6 +59,7 @@ class Recall(_Around):
     def __init__(self, step: Call, codec: ResultCodec, deliverer: Call | None = None, passes_on: bool = False) -> None:
         super().__init__(step, step.index, codec)
         self.expands = step.expands
+        self.compares_values = False  # Whether a replay gets a stored result only for the value that it came of.
         self._release = _Release(step, codec, deliverer, passes_on)
         step.connect([_Save(step, step.index - 1, codec)])
 
@@ -66,11 +71,17 @@ class Recall(_Around):
         rows: TaskCheckpoints = owner.task.checkpoints
         record = rows.of(owner)
         slot = rows.slot(owner, item.path, self.name, "", 0)
-        if record.must_read(slot):
+        given = rows.slot(owner, item.path, self.name, GIVEN, 0) if self.compares_values else None
+        if record.must_read(slot) or (given is not None and owner.letter is not None and record.must_read(given)):
             rows.after_read(record, job)
             return SUSPENDED
         asked = _Asked(item, slot)
         value = record.results.get(slot)
+        if given is not None:
+            mark = _fingerprint_row(item.value)
+            asked.given = (given, mark)
+            if owner.letter is not None and (record.results.get(given) or mark) != mark:
+                value = None
         if value is None:
             job.fork(self.step, asked)
         else:
@@ -82,6 +93,14 @@ class Recall(_Around):
         return None
 
 
+def _fingerprint_row(value: Any) -> bytes:
+    """Values that cannot be compared count as equal, so that their calls are not repeated."""
+    try:
+        return encode_result(fingerprint(value.value if isinstance(value, Record) else value))
+    except (TypeError, ValueError, RecursionError):
+        return encode_result(None)
+
+
 class _Save(_Around):
     def apply(self, job: Job, item: Item) -> Operator | None:
         if not isinstance(item, _Asked):
@@ -91,6 +110,8 @@ class _Save(_Around):
         value = self.codec.encode(item.value, self.label)
         result = self.codec.decode(value, self.label)
         rows.put(rows.of(owner), item.slot, value, self.label)
+        if item.given is not None:
+            rows.put(rows.of(owner), item.given[0], item.given[1], self.label)
         item.value = result
         self.step.checkpoints_stored += 1
         return None

@@ -151,3 +151,30 @@ async def test_each_final_window_has_its_own_checkpoint_and_keeps_it_through_a_c
         await harness.advance(1)
         assert outputs(harness) == [1, 2]
         assert stored(harness._cluster) == 0
+
+
+@pytest.mark.parametrize("shown", ["values", "records", "windows"])
+@pytest.mark.parametrize(("later", "calls"), [(0, [1]), (2, [1, 1, 2, 3])])
+async def test_a_replay_after_a_total_gets_the_old_result_only_for_the_old_total(shown, later, calls):
+    made, is_broken = [], [True]
+
+    async def call(given) -> int:
+        made.append(given if shown == "values" else given.value)
+        return made[-1]
+
+    def check(count: int) -> int:
+        if is_broken:
+            raise Reject("a bug")
+        return count
+
+    topology = Topology("app", dead_letter="dead")
+    source = topology.source("in", value=int)
+    counts = (source.window(Hopping(60, 60)) if shown == "windows" else source).count(name="counts").changes()
+    called = (counts.records() if shown == "records" else counts).map(call, checkpoint=True, name="call")
+    latest = called.map(check).to_table(name="latest")
+    async with Harness(topology) as harness:
+        for _ in range(1 + later):
+            await harness.send("in", 1, key="k", timestamp=1_700_000_000_000)
+            is_broken.clear()
+        await harness.replay()
+        assert (await harness.get(latest, "k"), made) == (1 + later, calls)
