@@ -15,6 +15,7 @@ from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._formats import names
 from asyncstreams._formats.tables import pack_pair, unpack_pair
 from asyncstreams._operators.context import OperatorContext
+from asyncstreams._operators.stateful import write_or_stop
 from asyncstreams._operators.table_rows import Change, TableRows, TableSpec, TableStep
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.values import StoredValues
@@ -80,9 +81,18 @@ class Relay(Operator):
 
 
 class CopyRows(TableStep):
+    """A row stays stored even if a later step gives its record up, so that a replay cannot put an old one back.
+
+    Only its join follows, which reads the row afresh. That is all that a replay or a second run has to bring about.
+    """
+
     def update(self, job: Job, item: Item, state: KeyState) -> Operator | None:
         job.unskippable = True
-        return self.put_encoded(job, item, state, item.value)
+        if job.letter is None:
+            write_or_stop(job, state, self.store, self.prefix, item.value)
+            job.task.settle(job)
+        item.path += self.tag
+        return self.derived
 
 
 class JoinRows(TableStep):

@@ -19,7 +19,7 @@ from uuid import UUID
 from asyncstreams._codecs import Codec, codec_for
 from asyncstreams._codecs.keys import key_codec
 from asyncstreams._core.job import Item, Job, Operator
-from asyncstreams._formats import Unreadable, names
+from asyncstreams._formats import names
 from asyncstreams._formats.foreign import (
     LEFT,
     MAX_KEY_BYTES,
@@ -32,7 +32,7 @@ from asyncstreams._formats.foreign import (
 from asyncstreams._formats.rows import NO_CLOCK
 from asyncstreams._formats.tables import pack_pair, unpack_pair
 from asyncstreams._operators.context import OperatorContext
-from asyncstreams._operators.stateful import Stateful, write
+from asyncstreams._operators.stateful import Stateful, write, write_or_stop
 from asyncstreams._operators.table_rows import Change, TableSpec, TableStep
 from asyncstreams._state.keyed import KeyState
 from asyncstreams._state.values import StoredValues
@@ -171,21 +171,15 @@ class Pairing(TableStep):
         item.timestamp = max(item.timestamp, timestamp)
         return self.put_encoded(job, item, state, pair)
 
-    def _write_side(self, job: Job, state: KeyState, slot: bytes, side: bytes | None) -> None:
-        try:
-            write(job, state, self._sides, slot, None if side is None else (side, NO_CLOCK, 0))
-        except ValueError as error:  # Its successors build on it, so it must stop the app and be no dead letter.
-            raise Unreadable(str(error)) from None
-
     def _keep(self, job: Job, state: KeyState, side: bytes) -> bool:
         """Stores a side for good. False for a stale answer."""
         is_left, ticket, value, _ = unpack_side(side)
         if is_left:
-            self._write_side(job, state, self._left, None if value is None else side)
+            write_or_stop(job, state, self._sides, self._left, None if value is None else side)
             if ticket == NO_TICKET:
-                self._write_side(job, state, self._right, None)
+                write_or_stop(job, state, self._sides, self._right, None)
         elif self._is_current(state, ticket):
-            self._write_side(job, state, self._right, side)
+            write_or_stop(job, state, self._sides, self._right, side)
         else:
             return False
         job.task.settle(job)

@@ -5,7 +5,8 @@ from typing import ClassVar
 from asyncstreams._api.errors import Reject
 from asyncstreams._core.job import Item, Job, Operator
 from asyncstreams._core.timers import Due
-from asyncstreams._formats.rows import Row
+from asyncstreams._formats import Unreadable
+from asyncstreams._formats.rows import NO_CLOCK, Row
 from asyncstreams._operators.context import OperatorContext
 from asyncstreams._state.keyed import KeyState, StoreInfo
 
@@ -38,6 +39,14 @@ def write(job: Job, state: KeyState, store: StoreInfo, slot: bytes, row: Row | N
             job.undo = [(store, slot, old)]
         else:
             job.undo.append((store, slot, old))
+
+
+def write_or_stop(job: Job, state: KeyState, store: StoreInfo, slot: bytes, data: bytes | None) -> None:
+    """For a row that a replay would not write. If it is too large, the app stops whatever `on_error` says."""
+    try:
+        write(job, state, store, slot, None if data is None else (data, NO_CLOCK, 0))
+    except ValueError as error:
+        raise Unreadable(str(error)) from None
 
 
 class Stateful(Operator):

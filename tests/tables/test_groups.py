@@ -1,5 +1,6 @@
 """`group_by` on a table."""
 
+import asyncio
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -188,3 +189,42 @@ async def test_a_replay_mends_a_group_although_a_window_after_it_has_closed():
         refused.clear()
         await harness.replay()
         assert await harness.get(totals, "north") == 13
+
+
+@pytest.mark.parametrize("last", [13, 7, None])
+async def test_a_replay_puts_no_old_row_into_a_join_with_a_later_table(last):
+    refused = {13}
+
+    def check(pair):
+        if pair and pair[0] in refused:
+            raise ValueError
+
+    topology = Topology("t", dead_letter="letters")
+    numbers = topology.table("numbers", value=int)
+    counts = numbers.group_by(lambda _: "b", name="all", key=str).count(name="counts")
+    pairs = numbers.left_join(counts, name="pairs")
+    pairs.changes().for_each(check)
+    async with Harness(topology) as harness:
+        for number in dict.fromkeys((1, 13, last)):
+            await harness.send("numbers", number, "a")
+        refused.clear()
+        assert await harness.replay() == 1
+        assert await harness.get(pairs, "a") == (last and (last, None))
+
+
+async def test_a_deletion_reaches_a_join_with_a_later_table_through_a_crash():
+    async def slowly(pair):
+        await asyncio.sleep(10)
+
+    topology = Topology("t")
+    numbers = topology.table("numbers", value=int)
+    pairs = numbers.left_join(numbers.group_by(lambda _: "b", name="all", key=str).count(name="counts"), name="pairs")
+    pairs.changes().for_each(slowly)
+    async with Harness(topology) as harness:
+        for number in (1, None):
+            await harness.send("numbers", number, "a", wait=False)
+        await harness.advance(15)
+        assert await harness.get(pairs, "a") == (1, None)
+        await harness.restart(crash=True)
+        await harness.advance(15)
+        assert await harness.get(pairs, "a") is None
