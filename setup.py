@@ -1,7 +1,9 @@
 """Compiles the core with mypyc. Where that cannot be done, the package installs without it and runs the same source."""
 
+import os
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +15,21 @@ from setuptools.command.build_ext import build_ext
 core = SimpleNamespace(**runpy.run_path("asyncstreams/_build.py"))
 MYPY_OPTIONS = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
 PROBE = "#include <Python.h>\nPyMODINIT_FUNC PyInit_probe(void) { return NULL; }\n"
+
+
+class BuildOnEveryCore(build_ext):
+    """Setuptools can build extensions side by side, but not the many files of one."""
+
+    def build_extensions(self):
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources, **options):
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        self.parallel = True
+        super().build_extensions()
 
 
 class BuildCore(build_ext):
@@ -32,7 +49,7 @@ class BuildCore(build_ext):
             print(f"asyncstreams: the core is not compiled, and will run as plain Python: {error!r}", file=sys.stderr)
 
     def _try_the_compiler(self):
-        """mypyc takes half a minute to write its C, which is wasted without a compiler and Python's headers."""
+        """mypyc takes a while to write its C, which is wasted without a compiler and Python's headers."""
         with TemporaryDirectory() as folder:
             Path(folder, "probe.c").write_text(PROBE)
             self._build([Extension("probe", [str(Path(folder, "probe.c"))])], folder, folder, inplace=False)
@@ -44,13 +61,16 @@ class BuildCore(build_ext):
             [*MYPY_OPTIONS, *map(str, core.sources())],
             opt_level="1",
             debug_level="0",
+            multi_file=True,
             group_name=f"asyncstreams.{core.extension_name()}",
         )
+        for extension in extensions:  # mypyc writes the headers into a folder that it does not tell the compiler of.
+            extension.include_dirs.append("build/asyncstreams")
         self._build(extensions, self.build_lib, self.build_temp, inplace=self.inplace)
 
     def _build(self, extensions, library, temporary, *, inplace):
         self.distribution.ext_modules = extensions
-        compiler = build_ext(self.distribution)
+        compiler = BuildOnEveryCore(self.distribution)
         compiler.build_lib, compiler.build_temp, compiler.inplace = library, temporary, inplace
         compiler.ensure_finalized()
         compiler.run()
