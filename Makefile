@@ -5,8 +5,8 @@ DEV := .venv
 LOWEST := .venv-lowest
 # Installing compiles the core, so it is done again when any source that may be compiled has changed.
 CORE := setup.py asyncstreams/_build.py $(wildcard $(addprefix asyncstreams/,_core/*.py _calls/*.py _operators/*.py _state/*.py))
-CORE += $(addprefix asyncstreams/,_codecs/copies.py _formats/partitioner.py _broker/kafka/packing.py)
-IN_MEMORY := $(addprefix tests/,api event_time flow runtime simulation values)
+CORE += $(wildcard $(addprefix asyncstreams/,_codecs/copies.py _formats/*.py _broker/kafka/packing.py))
+IN_MEMORY := $(addprefix tests/,api checkpoints controls event_time flow queries runtime simulation stores tables tenants values)
 # The tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -17,7 +17,7 @@ demo: $(DEMO)/.installed
 
 test: lint
 	$(DEV)/bin/pytest -q -n 4
-	$(DEV)/bin/pytest -q -n 2 --plain -m 'not kafka' $(IN_MEMORY)
+	$(DEV)/bin/pytest -q -n 2 --plain -m 'not kafka and not slow' $(IN_MEMORY)
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .

@@ -59,7 +59,7 @@ async def watch(record: Record[str, Order], ctx: Context[str]) -> None:
     assert_type(client.get(), bytes)
     assert_type(await ctx.checkpoint("amount", amount, record.value), float)
     assert_type(await ctx.checkpoint("sum", add, 1.0, order=record.value), float)
-    await ctx.checkpoint("amount", amount, "no order")  # type: ignore[arg-type]
+    await ctx.checkpoint("amount", amount, "no order")  # type: ignore[call-overload]
     ctx.emit(5)  # type: ignore[arg-type]
 
 

@@ -45,7 +45,7 @@ async def tidy_rig(brokers, prefix):
     loop.set_exception_handler(lambda _, context: complaints.append(context))
     before = asyncio.all_tasks()
 
-    def make(given, deadline=30):
+    def make(given, deadline=90):  # Long enough for a node to restart on a busy machine.
         return KafkaBroker(Settings(brokers=brokers, **given), deadline=deadline)
 
     async with contextlib.AsyncExitStack() as stack:

@@ -175,7 +175,7 @@ async def test_a_changelog_that_was_deleted_is_reported(fleet, caplog):
 def test_reset_takes_the_replay_topics_even_if_it_is_not_told_of_the_dead_letters():
     plan, settings = passing(instant)._compile({}, {})
     layout = Layout(plan, settings, {"in": 1, "app.in.replay": 1})
-    assert list(internal_topics(layout, settings)) == ["app.in.replay"]
+    assert list(internal_topics(layout, settings)) == ["app.controls.manifest", "app.in.replay"]
 
 
 async def test_a_key_by_is_refused_while_aborted_records_are_read(fleet):

@@ -48,6 +48,7 @@ def test_internal_topics_are_created_with_the_right_settings(rig):
     rig.create(3)
     rig.catch_up(everything(rig))
     compacted = {".n.changelog": 3, f".{rig.source}.parked": 3, ".manifest": 1, ".progress": 1}
+    compacted[".controls.manifest"] = 1
     kept = {".parity.repartition": 3, f".{rig.source}.replay": 3, f".{rig.group}.parity.repartition.replay": 3}
     assert own_topics(rig) == {"-in": 3, "-out": 3, "-dead": 3} | compacted | kept
     for topic in compacted:

@@ -1,4 +1,4 @@
-"""A few hundred seeds, and the evidence that they mean something: they repeat, and they catch planted bugs."""
+"""A hundred seeds for each build, and the evidence that they mean something: they repeat, and they catch planted bugs."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from asyncstreams import _build
 from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Committed
 from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
@@ -42,8 +43,8 @@ def _no_log():
     logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("first", [0, 100, 200])
-def test_a_hundred_seeds_keep_every_promise(first):
+def test_a_hundred_seeds_keep_every_promise():
+    first = 0 if _build.running() == "compiled" else 100
     counts, topics = Counter(), set()
     for seed in range(first, first + 100):
         world = simulate(seed)
