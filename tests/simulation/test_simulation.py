@@ -1,4 +1,4 @@
-"""A hundred seeds for each build, and the evidence that they mean something: they repeat, and they catch planted bugs."""
+"""A hundred seeds for each build, and the evidence that they mean something: they repeat, and catch planted bugs."""
 
 import logging
 import os
@@ -198,7 +198,8 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
     owner, name, replacement, could_show = BUGS[bug]
     with monkeypatch.context() as patches:
         patches.setattr(owner, name, replacement)
-        with pytest.raises(Failed, match=r"(?s)^Broken: .*python -m tests.simulation --seed \d+$") as caught:
+        noticed = "Broken|Unreadable"  # By a checker, or first by a worker that misses what it had stored.
+        with pytest.raises(Failed, match=rf"(?s)^({noticed}): .*python -m tests.simulation --seed \d+$") as caught:
             for seed in islice((seed for seed in count() if could_show(Scenario(seed))), 200):
                 simulate(seed)
     assert str(caught.value).endswith(f"--seed {seed}")
