@@ -77,12 +77,13 @@ class StateCache(Home):
         grown = state.size - state.counted
         state.counted = state.size
         self.size += grown
-        if state.version != self._version:
-            state.version = self._version
-            self.unsaved += min(state.size, self.budget >> 4)
-        self.unsaved += max(grown, 0)
+        is_counted = state.version == self._version and not state.resident
+        state.version = self._version
         if self.large_keys is not None and (state.maps is not None or state.resident):
             self.large_keys.use(self, state)
+        if not (is_counted or state.resident):  # A resident key would stay in memory even if it were saved.
+            self.unsaved += min(state.size, self.budget >> 4)
+        self.unsaved += max(grown, 0)
 
     def note_dues(self, state: KeyState) -> bool:
         """Lists the key under its first due time on each clock. Says whether it has any."""
@@ -134,7 +135,7 @@ class StateCache(Home):
         kept = set(wanted)
         leaving = []
         for key, state in self.keys.items():
-            if state.version <= self._saved and not state.users and not state.resident and key not in kept:
+            if self.is_unneeded(state) and not state.resident and key not in kept:
                 leaving.append(key)
                 self.size -= state.counted
                 size -= state.counted
@@ -149,9 +150,12 @@ class StateCache(Home):
         for key in keys:
             self.forget_key(key)
 
+    def is_unneeded(self, state: KeyState) -> bool:
+        return state.version <= self._saved and not state.users
+
     def forget_key(self, key: bytes) -> None:
         state = self.keys.get(key)
-        if state is not None and state.version <= self._saved and not state.users and not state.resident:
+        if state is not None and self.is_unneeded(state) and not state.resident:
             self.complete = False
             self.size -= state.counted
             del self.keys[key]

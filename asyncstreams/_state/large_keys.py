@@ -18,6 +18,10 @@ class Home:
     def __init__(self) -> None:
         self.residents: set[KeyState] = set()
 
+    def is_unneeded(self, state: KeyState) -> bool:
+        """Whether no record holds the key, and the disk has all of its writes."""
+        raise NotImplementedError
+
     def forget_key(self, key: bytes) -> None:
         raise NotImplementedError
 
@@ -31,7 +35,7 @@ class LargeKeys:
         self._ousted: dict[KeyState, Home] = {}
 
     def use(self, home: Home, state: KeyState) -> None:
-        """Makes a large key resident, in place of others that no record holds if need be."""
+        """Makes a large key resident, if need be in place of others that can be evicted."""
         if state.resident:
             self._release(state)
         if state.size < LARGE:
@@ -60,7 +64,7 @@ class LargeKeys:
         for state, home in list(self._homes.items()):
             if self._size + size <= self.allowance:
                 return
-            if not state.users:
+            if home.is_unneeded(state):
                 self._release(state)
                 self._ousted[state] = home
 

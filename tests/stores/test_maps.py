@@ -188,6 +188,20 @@ async def test_a_write_to_a_large_map_logs_one_entry_and_reads_none(loads):
     assert [count for count in loads if count > 10] == [2001]
 
 
+async def test_writes_to_many_large_maps_share_a_commit(monkeypatch):
+    keys = [str(number) for number in range(40)]
+    async with Harness(using(counts, grow, cache_bytes=1 << 20), partitions=1) as harness:
+        for key in keys:
+            await harness.send("in", 700, key)
+        write, saved = SqliteStore.write, []
+        monkeypatch.setattr(SqliteStore, "write", lambda *given: saved.append(len(given[1])) or write(*given))
+        for key in keys:
+            await harness.send("in", 1, key, wait=False)
+        await harness.advance()
+        assert values(harness, "out")[len(keys) :] == [701] * len(keys)
+    assert max(saved) > len(keys) / 2
+
+
 async def test_a_stuck_record_of_a_large_map_holds_up_no_other_key():
     async def handle(record, ctx):
         await asyncio.sleep(0 if record.value else 3600)
