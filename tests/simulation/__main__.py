@@ -55,9 +55,11 @@ def main():
     parser.add_argument("--requests", action="store_true", help="log each request of the replay too")
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
-    parser.add_argument("--tables", action="store_true", help="take only each seed's topology of tables")
+    only = parser.add_mutually_exclusive_group().add_argument
+    only("--streams", dest="kinds", action="store_const", const=[World], help="only the topologies of streams")
+    only("--tables", dest="kinds", action="store_const", const=[TableWorld], help="only the topologies of tables")
     arguments = parser.parse_args()
-    kinds = [TableWorld] if arguments.tables else [World, TableWorld]
+    kinds = arguments.kinds or [World, TableWorld]
     if arguments.seed is not None:
         replay(arguments.seed, kinds[0], arguments.requests)
     elif sweep(range(arguments.first, arguments.first + arguments.seeds), kinds):
