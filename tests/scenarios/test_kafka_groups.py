@@ -106,7 +106,7 @@ def start_static_pair(rig, app):
     first = rig.start(app(rig), instance_id="first", session_timeout=30)
     rig.await_members(1)
     second = rig.start(app(rig), instance_id="second", session_timeout=30)
-    rig.await_members(2)
+    rig.await_shares([1, 1])
     rig.feed(keys(100))
     rig.await_end()
     return first, second
