@@ -86,7 +86,7 @@ class MemoryBroker:
         for partition in partitions:
             log = self._cluster.log(partition)
             end = max(log.start, log.end(committed=False) - behind)
-            ends = StaleEnds(end, min(end, log.end(committed=True)), believed)
+            ends = StaleEnds(end, min(end, log.end(committed=True)), asyncio.get_running_loop().time(), believed)
             self._link.stale_ends.setdefault(partition, ends)
             self._cluster.wake_readers(partition)
 

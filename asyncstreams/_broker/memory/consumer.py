@@ -62,7 +62,9 @@ class MemoryConsumer:
         cursor = self._cursors.get(partition)
         if cursor is None or cursor.reported_end is None or self._link.frozen or not self._cluster.find(partition):
             return False
-        silences = (self._unanswered_since, self._paused_since.get(partition))
+        silences = [self._unanswered_since, self._paused_since.get(partition)]
+        if (stale := self._link.stale_ends.get(partition)) and not stale.believed:
+            silences.append(stale.since)  # A real consumer stops asking a leader that the other nodes contradict.
         return all(since is None or self._loop.time() - since < IN_TOUCH_FOR for since in silences)
 
     async def commit(self, offsets: Mapping[Partition, Committed]) -> None:

@@ -66,6 +66,7 @@ class StaleEnds(NamedTuple):
 
     uncommitted: int
     committed: int
+    since: float
     believed: bool
 
 
