@@ -160,7 +160,7 @@ class JobSnapshot:
             return
         if (job.retries or carrier.retries) and (retries := job.retries_here or carrier.retries_here):
             if isinstance(retries.error, RetryAfter):
-                if activity == "retry":
+                if activity == "retry" or (activity == "running" and self.now - retries.began >= _RETRYING_TOO_LONG):
                     self.told_to_wait[job] = retries.began
             elif retries.failed_at >= (closed_at := _breaker_closed_at(retries)):
                 self.retrying[job] = max(retries.began, closed_at)

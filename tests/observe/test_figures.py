@@ -142,6 +142,15 @@ async def test_retry_after_is_no_failure():
     assert "pauses of 20 s with RetryAfter, with 60 records waiting" in status.verdict.summary
 
 
+async def test_a_long_throttle_is_named_during_its_attempts_too():
+    async def throttled(value):
+        await asyncio.sleep(4)
+        raise RetryAfter(20)
+
+    status = await status_after(26, topology_of(throttled), keyed(1))
+    assert (status.partitions[0].oldest.activity, status.verdict.kind) == ("running", "rate_limit")
+
+
 async def test_a_number_in_an_error_is_hidden_whole_or_not_at_all():
     async def pay(value):
         raise TimeoutError("no answer in 20.0 s, nor in 7.5 s")
