@@ -38,15 +38,16 @@ class Entries(Checksum):
         return stream.process(handler, stores=[self.store], name=self.name, retry=PATIENT)
 
     def run(self, turn, item):
+        """Behind a `key_by`, stamps can go back. An entry that has expired for one record may be there for the next."""
         turn.calls.append((self.name, item))
         values, stamps = turn.state.pop(self.name, ({}, {}))
-        values = {key: value for key, value in values.items() if not self.ttl or stamps[key] + self.ttl > item.stamp}
+        seen = {key: value for key, value in values.items() if not self.ttl or stamps[key] + self.ttl > item.stamp}
         written, deleted = self._plan(item.id)
-        values[written] = fold(values.get(written, 0), Event(item.id, item.sum))
-        values.pop(deleted, None)
-        if values:
+        seen[written] = fold(seen.get(written, 0), Event(item.id, item.sum))
+        seen.pop(deleted, None)
+        if values := {key: value for key, value in (values | seen).items() if key != deleted}:
             turn.state[self.name] = (values, stamps | {written: item.stamp})
-        return [item._replace(sum=fold(len(values), sorted(values.items())))]
+        return [item._replace(sum=fold(len(seen), sorted(seen.items())))]
 
     def _plan(self, id):
         return roll(self.name, id, 5), roll("delete", id, 10)
