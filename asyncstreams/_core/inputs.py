@@ -56,6 +56,7 @@ class InputQueue:
         self.head_origin = 0
         self.vouched_to = 0  # Upstream's idleness was checked after the records below this had arrived.
         self._consumer = consumer
+        self._first_end = end
         self._resume_at = 0
         self._keyed = spec.order == "key"
         self._lane = b"" if spec.order == "partition" else None
@@ -84,7 +85,7 @@ class InputQueue:
     def receive(self, fetched: Fetched) -> None:
         """Keeps at most two fetches: one to work on, and one so that work never waits for the network."""
         self.position = fetched.position
-        self.end = fetched.end
+        self.end = max(fetched.end, self._first_end)  # A stale leader must not pass for an input that has run dry.
         if records := self.tracker.needed(fetched.records):
             if self.inbox:
                 self.paused = True

@@ -45,6 +45,27 @@ async def test_a_log_that_a_stale_leader_shows_short_is_not_read_again(fleet):
     fleet.history().check(*EXACT)
 
 
+async def test_a_join_waits_for_rows_that_a_stale_leader_hides(fleet):
+    fleet.cluster.create_topic("rows", 1)
+    fleet.cluster.append(Partition("rows", 0), b"a", b"7", 0)
+    fleet.send("a")
+    topology, matches = Topology("app"), []
+    rows = topology.table("rows", value=int)
+    topology.source("in").left_join(rows).for_each(lambda pair: matches.append(pair[1]))
+    member = fleet.start(topology)
+
+    async def stranded_first(request):
+        member.broker.strand([Partition("rows", 0)], believed=True, behind=1)
+        member.network.always("fetch", None)
+        return request.apply()
+
+    member.network.always("fetch", stranded_first)
+    await asyncio.sleep(20)
+    member.broker.reunite()
+    await until(lambda: matches)
+    assert matches == [7]
+
+
 async def test_takeovers_that_get_nowhere_slow_down(fleet):
     member = fleet.start(summing(instant))
     fleet.send("a")

@@ -30,6 +30,7 @@ class Cursor:
         self._cluster = cluster
         self._link = link
         self._committed = committed
+        self._furthest = 0  # Like a real consumer, it never takes back an end that it has heard of.
 
     def look(self) -> Sighting | None:
         """What a fetch would find, or None if that is nothing new."""
@@ -41,7 +42,8 @@ class Cursor:
             if stale.believed and self.position > stale.uncommitted:
                 return Sighting(log, self.position, self.position, beyond=True)
             readable = min(readable, stale.committed if self._committed else stale.uncommitted)
-        end = max(self.position, readable + log.expects_more)
+        self._furthest = max(self._furthest, readable)
+        end = max(self.position, self._furthest + log.expects_more)
         if readable > self.position or end != self.reported_end or not log.holds(self.position):
             return Sighting(log, readable, end)
         return None
