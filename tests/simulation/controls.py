@@ -29,6 +29,7 @@ class Operator:
     def __init__(self, world, seed):
         self.pauses = []
         self.skips = []
+        self.is_pausing = False
         self._world = world
         self._random = Random(f"operator {seed}")
         self._is_there = is_operated(seed)
@@ -66,10 +67,12 @@ class Operator:
             await asyncio.sleep(random.choice((0, 0.3, 2)) * random.random())
             selector, covers = self._selection()
             await self._control.pause(**selector)
+            self.is_pausing = True
             began, running = world.loop.time(), {process.name for process in world.processes()}
             await asyncio.sleep(random.choice((0.1, 3, 5)) * random.random())
             self.pauses.append(Paused(began, world.loop.time(), covers, running))
             await self._control.resume(**selector)
+            self.is_pausing = False
 
     def _selection(self):
         key = self._random.choice(sorted(self._keys.values()))

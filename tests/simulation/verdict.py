@@ -117,8 +117,10 @@ class StageVerdict:
         is_cut = not self._exact and scenario.metadata_limit < 4096
         may_redo = scenario.has_zombies or is_cut or not self._commits
         order = OneAtATime() if scenario.supersede else KeyOrder()
+        # A zombie may still call a record that its successor has skipped.
+        unordered = {id for _, id in self._world.operator.skipped} if scenario.has_zombies else ()
         for step, items in self._serial.calls.items():
-            if calls := [call for call in self._world.service.calls if call.step == step]:
+            if calls := [call for call in self._world.service.calls if call.step == step and call.id not in unordered]:
                 inputs = [Input(item.id, item.key, item.partition, item.offset) for item in items]
                 History(inputs, calls, commits=self._commits).check(order, *([] if may_redo else [NoRedo()]))
 
@@ -223,7 +225,7 @@ def all_in_place(processes, workers):
         process.worker.started.is_set()
         and process.worker.membership.stable.is_set()
         and not (process.worker.context.shutdown.begun.is_set() or process.dead)
-        and not (process.broker._link.frozen or process.broker._link.silent)
+        and not (process.broker._link.frozen or process.broker._link.silent or process.broker._link.stale_ends)
         and not _is_moving(process)
         and not process.worker.controls.board.records
         and not any(job.dropped for job in process.worker.capacity.runners.calling())

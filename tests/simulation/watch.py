@@ -31,6 +31,7 @@ class Watch:
             done = self._done_by(process, partitions)
             before, since = self._progress.get(process, (None, now))
             is_excused = process.dead or _cannot_know(process) or all(map(self._world.is_committed, partitions))
+            is_excused = is_excused or self._world.operator.is_pausing
             if done != before or is_excused:
                 self._progress[process] = (done, now)
             elif now >= since + _STALL:
@@ -49,7 +50,9 @@ class Watch:
     def _done_by(self, process, partitions):
         commits = [self._world.ledger.summaries.get(partition) for partition in partitions]
         finished = [task.finished for task in process.worker.membership.tasks()]
-        return commits, finished, self._world.service.answered[process]
+        # The ledger hears of a transaction only when its markers are written.
+        acknowledged = [dict(each.committer.stored) for each in lifecycles(process) if each.driver]
+        return commits, acknowledged, finished, self._world.service.answered[process]
 
 
 def _cannot_know(process):
