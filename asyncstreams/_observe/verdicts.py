@@ -84,6 +84,7 @@ def judge(found: Findings) -> Verdict:
         or _buffer(found)
         or _fetching(found)
         or paused
+        or _all_parked(found)
         or _partitions(found)
         or _nothing(found)
     )
@@ -337,12 +338,16 @@ def _partitions(found: Findings) -> Verdict | None:
     return Verdict("partitions", summary, "Run fewer workers, or keep them as spares. Add partitions only for CPU.")
 
 
+def _all_parked(found: Findings) -> Verdict | None:
+    if found.progresses or not (parked := sum(task.parked for task in found.tasks)):
+        return None
+    error = next((step.last_error for step in found.steps.values() if step.last_error), None)
+    cause = f" (last error {error})" if error else ""
+    summary = f"Nothing finishes, with {counted(parked, 'record')} parked{cause}."
+    return Verdict("stuck_key", summary, "Fix the cause. Parked records go on by themselves at their next retry.")
+
+
 def _nothing(found: Findings) -> Verdict:
-    if not found.progresses and (parked := sum(task.parked for task in found.tasks)):
-        error = next((step.last_error for step in found.steps.values() if step.last_error), None)
-        cause = f" (last error {error})" if error else ""
-        summary = f"Nothing finishes, with {counted(parked, 'record')} parked{cause}."
-        return Verdict("stuck_key", summary, "Fix the cause. Parked records go on by themselves at their next retry.")
     if found.backlog:
         doing = f"keeps up, with {counted(found.backlog, 'record')} in hand"
     else:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from asyncstreams import Store, Topology
+from asyncstreams import Retry, Store, Topology
 from asyncstreams._broker.protocol import Committed, Partition
 from asyncstreams._observe.observer import Observer
 from asyncstreams._task.committer import Stale
@@ -64,6 +64,19 @@ async def test_a_join_waits_for_rows_that_a_stale_leader_hides(fleet):
     member.broker.reunite()
     await until(lambda: matches)
     assert matches == [7]
+
+
+async def test_a_spare_worker_does_not_hide_that_all_records_are_parked(fleet):
+    async def down(value):
+        raise ConnectionError
+
+    topology = Topology("app")
+    topology.source("in", overflow="park").map(down, retry=Retry(None, delay=3600, max_delay=3600)).sink("out")
+    fleet.send("a")
+    members = [fleet.start(topology), fleet.start(topology)]
+    await asyncio.sleep(20)
+    [owner] = [member for member in members if member.tasks]
+    assert "Nothing finishes, with 1 record parked" in verdict(owner).summary
 
 
 async def test_takeovers_that_get_nowhere_slow_down(fleet):
