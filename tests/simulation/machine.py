@@ -163,13 +163,13 @@ class Process:
     def strand(self):
         """Only the source's stale leader is ever believed, and only if commits have room for their topic's mark.
 
-        Nor is it in a join. Records that it hides arrive late as far as anyone can tell, and so match differently.
+        Nor is it before a join or a `key_by`. As far as anyone can tell, the records that it hides arrive late.
         """
         world = self._world
         topics = sorted(world.cluster.topics().items())
         topic, count = world.random.choice([(SOURCE, world.scenario.partitions), world.random.choice(topics)])
         believed = topic == SOURCE and world.scenario.metadata_limit > 100 and world.random.random() < 0.7
-        believed = believed and not world.scenario.beside
+        believed = believed and not world.scenario.beside and len(world.scenario.stages) <= 1
         partitions = [Partition(topic, number) for number in range(count)]
         self.broker.strand(partitions, believed=believed, behind=world.random.choice((0, 5, 50)))
         world.loop.call_later(self._span(), self.broker.reunite)

@@ -88,6 +88,8 @@ class TableScenario(Scenario):
 
 
 class NoOperator:
+    is_pausing = False
+
     def __init__(self, world, seed):
         pass
 
