@@ -1,1 +1,1 @@
-"""The benchmark: `python -m benchmarks --help`. docs/benchmarks.md explains the method."""
+"""The benchmark: `python -m benchmarks --help`. docs/benchmarking.md explains the method."""

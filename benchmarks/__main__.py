@@ -10,10 +10,11 @@ from contextlib import contextmanager
 
 from benchmarks import environments, feeds, report, tables
 from benchmarks.arguments import parse
-from benchmarks.calls.catalog import CALL_ROWS
+from benchmarks.calls.catalog import CALL_ROWS, CALL_TARGETS
 from benchmarks.calls.rig import Rig, measure
 from benchmarks.environments import REPOSITORY, Environment, find_python
 from benchmarks.errors import Failure
+from benchmarks.events.catalog import EVENT_TARGETS
 from benchmarks.events.playing import Player
 from benchmarks.profiler import PY_SPY
 from benchmarks.results import LATEST, Results
@@ -95,7 +96,7 @@ def events(arguments: Namespace) -> bool:
     with kafka(arguments.brokers) as broker:
         player = Player(broker, built, arguments.standby_replicas, arguments.smoke)
         all_well = player.run(arguments.cases * arguments.repeats, results)
-    print(f"\n{tables.events(results)}")
+    print(f"\n{tables.events(results)}\n\n{tables.verdicts(EVENT_TARGETS, results)}")
     return all_well
 
 
@@ -108,7 +109,7 @@ def calls(arguments: Namespace) -> bool:
             measure(name, CALL_ROWS[name], Rig(broker, environment, arguments.smoke), results)
             for name in arguments.rows * arguments.repeats
         ]
-    print(f"\n{tables.calls(results)}")
+    print(f"\n{tables.verdicts(CALL_TARGETS, results)}")
     return all(outcomes)
 
 
@@ -131,7 +132,7 @@ def clean(arguments: Namespace) -> bool:
 def write_report(arguments: Namespace) -> bool:
     results = Results(arguments.results or LATEST)
     report.write(results, REPOSITORY / "docs" / "benchmarks.md")
-    print(tables.targets(results))
+    print(tables.verdicts([*TARGETS, *COMPARISONS, *EVENT_TARGETS, *CALL_TARGETS], results))
     return True
 
 

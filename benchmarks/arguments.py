@@ -13,7 +13,7 @@ from benchmarks.profiler import PROFILERS
 from benchmarks.targets import TARGET_CASES
 from benchmarks.workloads import CONTENDERS, HEADLINE, OURS, WORKLOADS, Case
 
-DESCRIPTION = "Measures asyncstreams beside its peers on real Kafka. docs/benchmarks.md explains the method."
+DESCRIPTION = "Measures asyncstreams beside its peers on real Kafka. docs/benchmarking.md explains the method."
 
 
 def names_among(known: Collection[str], groups: dict[str, Collection[str]]) -> Callable[[str], set[str]]:

@@ -10,10 +10,10 @@ BLOCKS = {
     "headline": tables.headline,
     "conditions": tables.conditions,
     "peers-ahead": tables.peers_ahead,
-    "targets": tables.targets,
+    "kafka-streams": tables.beside_kafka_streams,
     "events": tables.events,
     "calls": tables.calls,
-    "comparisons": tables.comparisons,
+    "costs": tables.costs,
     "details": tables.details,
 }
 

@@ -20,6 +20,12 @@ EVENT_UNITS = {
     "internal_idle": " a second when idle",
 }
 NOTHING = "Nothing has been measured yet."
+_BESIDE_KAFKA_STREAMS = {
+    "Our CPU per record, µs": ("cpu_us", OURS),
+    "Its CPU per record, µs": ("cpu_us", "kafka-streams"),
+    "Our memory, MB": ("memory_mb", OURS),
+    "Its memory, MB": ("memory_mb", "kafka-streams"),
+}
 
 
 def figure(value: float) -> str:
@@ -45,41 +51,64 @@ def headline(results: Results) -> str:
     return _table(["", *(titles.get(name, name) for name in HEADLINE)], [row for row in rows if any(row[1:])], text=1)
 
 
-def targets(results: Results) -> str:
-    return verdicts(TARGETS, results)
+def costs(results: Results) -> str:
+    """What options and growth cost: the ratios that have no peer in them."""
+    ours = [
+        target
+        for target in TARGETS + COMPARISONS
+        if target.unit == "x" and all(CONTENDERS[contender].is_asyncstreams for _, contender in target.compared)
+    ]
+    return _measures(ours, results)
 
 
-def comparisons(results: Results) -> str:
-    return verdicts(COMPARISONS, results)
+def beside_kafka_streams(results: Results) -> str:
+    rows = [
+        [workload, *(_median(results, metric, workload, who) for metric, who in _BESIDE_KAFKA_STREAMS.values())]
+        for workload in ("plain", "count", "window", "table-join", "regrouping", "foreign-join")
+    ]
+    return _table(["Workload", *_BESIDE_KAFKA_STREAMS], [row for row in rows if any(row[1:])], text=1)
+
+
+def _median(results: Results, metric: str, workload: str, contender: str) -> str:
+    median = results.median(metric, workload, contender)
+    return "" if median is None else figure(median)
 
 
 def calls(results: Results) -> str:
     rows = [row for name, row in results.rows.items() if _is_of_calls(name)]
-    return f"{verdicts(CALL_TARGETS, results)}\n\n{_conditions(rows)}" if rows else NOTHING
+    return f"{_measures(CALL_TARGETS, results)}\n\n{_conditions(rows)}" if rows else NOTHING
 
 
 def _is_of_calls(row: str) -> bool:
     return row.partition("/")[0] in CALL_ROWS
 
 
+def _measures(targets: Iterable[Target], results: Results) -> str:
+    rows = [[target.title, _measured(target, results)] for target in targets]
+    return _table(["Measure", "Figure"], [row for row in rows if row[1]], text=1)
+
+
+def _measured(target: Target, results: Results) -> str:
+    if any(results.failure(*row) for row in target.rows):
+        return "failed"
+    value = target.measure(results)
+    return "" if value is None else f"{figure(value)} {target.unit}".strip()
+
+
 def verdicts(judged: Iterable[Target], results: Results) -> str:
-    rows = []
-    for target in judged:
-        value = target.measure(results)
-        measured = "" if value is None else f"{figure(value)} {target.unit}".strip()
-        rows.append([target.title, _bound(target), measured, target.verdict(results)])
+    """For the terminal. The manual has the figures alone."""
+    rows = [[target.title, _bound(target), _measured(target, results), target.verdict(results)] for target in judged]
     return _table(["Measure", "Target", "Measured", "Verdict"], rows, text=4) if rows else ""
 
 
 def events(results: Results) -> str:
-    rows = []
-    for target in EVENT_TARGETS:
-        ours, *others = (_event_cell(results, target, contender) for contender in (OURS, RELEASE, *PEERS))
-        rows.append([target.title, _bound(target), target.verdict(results), ours, *others])
-    labels = [CONTENDERS[contender].label for contender in (OURS, RELEASE, *PEERS)]
-    measured = [at for at in range(3 + len(labels)) if any(row[at] for row in rows)]
-    head, *rows = ([row[at] for at in measured] for row in (["Event", "Target", "Verdict", *labels], *rows))
-    return _table(head, rows, text=3)
+    entrants = [
+        contender
+        for contender in (OURS, RELEASE, *PEERS)
+        if any(_event_cell(results, target, contender) for target in EVENT_TARGETS)
+    ]
+    rows = [[target.title, *(_event_cell(results, target, each) for each in entrants)] for target in EVENT_TARGETS]
+    return _table(["Event", *(CONTENDERS[each].label for each in entrants)], rows, text=1)
 
 
 def _event_cell(results: Results, target: Target, contender: str) -> str:

@@ -248,7 +248,7 @@ def test_the_table_of_events_says_when_there_was_no_standby():
     results.add("stop/asyncstreams", CONDITIONS, {"pause_s": 2.3, "standbys": 0})
     results.add("stop/kafka-streams", CONDITIONS, {"pause_s": 0.4, "standbys": 1})
     row = next(line for line in tables.events(results).splitlines() if "stops" in line)
-    assert [cell.strip() for cell in row.split("|")[3:-1]] == ["**missed**", "2.3 s, no standby", "0.4 s"]
+    assert [cell.strip() for cell in row.split("|")[2:-1]] == ["2.3 s, no standby", "0.4 s"]
 
 
 def test_every_row_of_calls_has_a_target_and_a_name_of_its_own():
