@@ -25,9 +25,14 @@ _ports_given = set()
 
 
 def free_port():
-    """A port below the ephemeral range, so that no outgoing connection takes it while its node is down."""
+    """A port below the ephemeral range, so that no outgoing connection takes it while its node is down.
+
+    Each of xdist's processes has ports of its own, since one that is given stays unbound until its node has started.
+    """
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     while True:
-        port = random.SystemRandom().randrange(20000, 32000)
+        port = random.SystemRandom().randrange(20000 + process, 32000, processes)
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
