@@ -1,7 +1,9 @@
 """The runtime's counters, read once a second, and the rates that follow from them."""
 
 from collections import deque
+from functools import reduce
 from itertools import accumulate
+from operator import add
 from typing import Any, NamedTuple
 
 from asyncstreams._calls.call import LATENCY_BOUNDS, Call
@@ -13,6 +15,7 @@ from asyncstreams._plan import Node, Stage
 from asyncstreams._worker.worker import Worker
 
 _WINDOW = 5
+# The first fields of `Counts`, in their order.
 COUNTERS = (
     "done",
     "failed",
@@ -119,13 +122,22 @@ def operators_of(worker: Worker, node: Node) -> list[Operator]:
 
 
 def _counts(operators: list[Operator]) -> Counts:
-    latencies = [operator.latencies for operator in operators if isinstance(operator, Call)]
-    counters: dict[str, Any] = {name: sum(getattr(each, name, 0) for each in operators) for name in COUNTERS}
-    if operators and isinstance(operators[0], Gather):
-        counters["done"] = operators[0].done  # Records, as for the steps around it.
-    return Counts(
-        **counters,
-        calls=sum(each.count for each in latencies),
-        seconds=sum(each.total for each in latencies),
-        at_most=tuple(accumulate(sum(each.buckets[at] for each in latencies) for at in range(len(LATENCY_BOUNDS)))),
-    )
+    if not operators:
+        return Counts()
+    counts = reduce(_sum, map(_counts_of, operators))
+    if isinstance(operators[0], Gather):
+        return counts._replace(done=operators[0].done)  # Records, as for the steps around it.
+    return counts
+
+
+def _counts_of(operator: Operator) -> Counts:
+    counters: list[Any] = [getattr(operator, name, 0) for name in COUNTERS]
+    if isinstance(operator, Call):
+        latencies = operator.latencies
+        counters += [latencies.count, latencies.total, tuple(accumulate(latencies.buckets[: len(LATENCY_BOUNDS)]))]
+    return Counts(*counters)
+
+
+def _sum(one: Counts, other: Counts) -> Counts:
+    sums = {name: getattr(one, name) + getattr(other, name) for name in (*COUNTERS, "calls", "seconds")}
+    return Counts(**sums, at_most=tuple(map(add, one.at_most, other.at_most)))

@@ -21,6 +21,8 @@ from asyncstreams._state.statements import AT_PLACES, Place, Statement, listing,
 __all__ = ["Bookmark", "Corrupt", "SqliteStore"]
 
 _FIRST_STEP = 8
+_FEW_ROWS = 8
+_FEW_BYTES = 2048
 _WARM = f"key IN carray(?) AND slot < x'{COLD.hex()}'"
 # The bytes of all the rows, the `struct` format that cuts them apart, and the rows' numbers as JSON.
 _PACKED_FROM = """SELECT CAST(group_concat(key || slot || value, '') AS BLOB),
@@ -62,8 +64,8 @@ class SqliteStore:
             variables = connection.limit(apsw.SQLITE_LIMIT_VARIABLE_NUMBER)
             connection.execute("BEGIN")
             try:
-                _run(connection, writing(changes, variables))
-                _run(connection, listing("REPLACE INTO changelogs VALUES {}", positions, variables))
+                _run(connection, writing(changes, variables), cache=_is_small(changes))
+                _run(connection, listing("REPLACE INTO changelogs VALUES {}", positions, variables), cache=True)
                 connection.execute("COMMIT")
             finally:
                 if connection.in_transaction:  # After some errors SQLite has rolled back by itself.
@@ -157,9 +159,15 @@ class SqliteStore:
             return connection.execute(query, values).fetchall()
 
 
-def _run(connection: apsw.Connection, statements: Iterable[Statement]) -> list[Any]:
+def _is_small(changes: Mapping[Place, Row | None]) -> bool:
+    """Whether their statements are worth caching. A cached statement keeps hold of its last values."""
+    sizes = (len(key) + len(slot) + (len(row[0]) if row else 0) for (key, slot), row in changes.items())
+    return len(changes) <= _FEW_ROWS and sum(sizes) <= _FEW_BYTES
+
+
+def _run(connection: apsw.Connection, statements: Iterable[Statement], *, cache: bool = False) -> list[Any]:
     """A statement of thousands of rows would keep megabytes for each task if it were cached."""
-    return [row for query, values in statements for row in connection.execute(query, values, can_cache=False)]
+    return [row for query, values in statements for row in connection.execute(query, values, can_cache=cache)]
 
 
 def _unpack(data: bytes | None, layout: str | None, clocks: str, dues: str) -> list[tuple[bytes, bytes, Row]]:

@@ -40,6 +40,7 @@ class InternalTopics:
         self._group = settings.group
         self._abandoned: dict[str, Entry] = {}
         self._earlier: set[str] = set()  # The topics that the manifest names.
+        self._bare = self._lay_out({})  # What follows from the plan alone.
 
     @property
     def canonical_topics(self) -> set[str]:
@@ -111,17 +112,17 @@ class InternalTopics:
     async def refresh(self) -> bool:
         """Looks for new topics and partitions, and says whether the tasks have changed."""
         old, found = self.layout, await self._list()
-        self._lay_out(found).check_sources()
+        layout = self._lay_out(found)
+        layout.check_sources()
         # A broker that lags may not know a topic yet. One that is really gone fails when it is written to.
         counts = {topic: count for topic, count in old.counts.items() if names.is_internal(self._group, topic)} | found
-        layout = self._lay_out(counts)
+        layout = self._with_counts(layout, counts)
         layout.check_partitions(counts)
         if self._settings.create_topics and self._settings.dead_letter:
             specs = await self.replay_specs(layout, layout.inputs, counts)
             await self.ensure([spec for spec in specs if counts.get(spec.name, 0) < spec.partitions], counts, grow=True)
-            layout = self._lay_out(
-                counts | {spec.name: max(spec.partitions, counts.get(spec.name, 0)) for spec in specs}
-            )
+            grown = {spec.name: max(spec.partitions, counts.get(spec.name, 0)) for spec in specs}
+            layout = self._with_counts(layout, counts | grown)
         self.layout = layout
         return layout.partitions(list(layout.feeds)) != old.partitions(list(old.feeds))
 
@@ -164,7 +165,7 @@ class InternalTopics:
 
     async def _list(self) -> dict[str, int]:
         """The app's topics. All of a large cluster's are listed only for a pattern, or to suggest a missing source."""
-        bare = self._lay_out({})
+        bare = self._bare
         if not bare.has_patterns:
             found = await self._broker.topics(bare.named | self._earlier | self.configs.keys())
             if all(topic in found for topic in bare.sources):
@@ -200,6 +201,9 @@ class InternalTopics:
 
     def _lay_out(self, counts: Mapping[str, int]) -> Layout:
         return Layout(self.plan, self._settings, counts)
+
+    def _with_counts(self, layout: Layout, counts: Mapping[str, int]) -> Layout:
+        return layout if counts == layout.counts else self._lay_out(counts)
 
     async def _roomy(self, layout: Layout, topics: list[str]) -> dict[str, str]:
         """The setting for a topic that must take any record of `topics`, and some headers."""

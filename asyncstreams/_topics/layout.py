@@ -47,7 +47,8 @@ class Layout:
         for stage in plan.stages:
             topics = []
             for node, entry in stage.entries:
-                matched = [topic for topic in sorted(counts) if topic not in taken and self._matches(entry, topic)]
+                free = sorted(counts.keys() - taken) if entry.patterns else []
+                matched = [topic for topic in free if self._matches(entry, topic)]
                 taken.update(matched)
                 topics += entry.topics + matched
                 self.feeds |= {topic: Feed(stage, node, entry, topic) for topic in entry.topics + matched}
