@@ -98,10 +98,12 @@ class Operator:
             elif self._steps and random.random() < 0.7:
                 step = random.choice(self._steps)
                 await self._control.set(step, **random.choice(({"concurrency": 1}, {"rate": Limit(40)})))
+                self._world.count("set")
                 await asyncio.sleep(random.random())
                 await self._control.unset(step)
             elif not has_schedule:
                 await self._control.retry()
+                self._world.count("retry")
 
     async def _skip(self):
         world = self._world

@@ -129,6 +129,17 @@ class Process:
         self.worker = self.launch.worker
         if world.scenario.metadata_limit < 100:  # Less than a broker may be set to.
             self.worker.membership.metadata_limit.characters = world.scenario.metadata_limit
+        world.workers.append(self.worker)
+        self._count_warm_takeovers(self.worker.membership.followers)
+
+    def _count_warm_takeovers(self, followers):
+        def promote(task, promote=followers.promote):
+            follower = promote(task)
+            if follower and follower.warm:
+                self._world.count("warm takeover")
+            return follower
+
+        followers.promote = promote
 
     def tempt(self):
         """Marks a moment at which a fault would hurt."""

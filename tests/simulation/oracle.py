@@ -98,6 +98,7 @@ class NoOperator:
 
 
 class TableWorld(World):
+    subject = "tables"
     flag = " --tables"
     scenario_of = TableScenario
     operator_of = NoOperator

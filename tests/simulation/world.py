@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import selectors
 import tempfile
 import zlib
 from collections import Counter
@@ -19,10 +18,11 @@ from asyncstreams._broker.protocol import Committed, Partition, Unavailable
 from asyncstreams._core import buffer, inputs
 from asyncstreams._state import pages, timer_index
 from asyncstreams._task import headroom, long_waits, restore, transactional, unparking
-from asyncstreams._testing.virtual_time import START, VirtualClock
+from asyncstreams._testing.virtual_time import START
 from tests.simulation import verdict
 from tests.simulation.controls import Operator
 from tests.simulation.ledger import Ledger
+from tests.simulation.loop import VirtualLoop
 from tests.simulation.machine import Machine
 from tests.simulation.model import DUSK, Event
 from tests.simulation.scenario import CLUSTER_FAULTS, GROUP, SOURCE, WORKER_FAULTS, Scenario
@@ -42,11 +42,6 @@ class Failed(AssertionError):
     pass
 
 
-class _NoSockets(selectors.SelectSelector):
-    def select(self, timeout=None):
-        return []
-
-
 def simulate(seed, kind=None):
     """Returns the world after its run, or raises `Failed` with the command that replays it."""
     kind = kind or World
@@ -55,8 +50,7 @@ def simulate(seed, kind=None):
             root = stack.enter_context(
                 tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
             )
-            loop = stack.enter_context(closing(asyncio.SelectorEventLoop(_NoSockets())))
-            stack.enter_context(VirtualClock(loop)).autojump = True
+            loop = stack.enter_context(closing(VirtualLoop()))
             world = kind(seed, loop, Path(root))
             for owner, name, value in _shrunken_limits(world.scenario.page):
                 stack.enter_context(patch.object(owner, name, value))
@@ -64,9 +58,12 @@ def simulate(seed, kind=None):
             loop.run_until_complete(world.run())
         world.judge()
     except Exception as error:
-        replay = f"python -m tests.simulation{kind.flag} --seed {seed}"
-        raise Failed(f"{type(error).__name__}: {error}\nReplay: {replay}") from error
+        raise Failed(f"{type(error).__name__}: {error}\nReplay: {replay_command(seed, kind)}") from error
     return world
+
+
+def replay_command(seed, kind):
+    return f"python -m tests.simulation{kind.flag} --seed {seed}"
 
 
 def _shrunken_limits(page):
@@ -88,6 +85,7 @@ def _shrunken_limits(page):
 
 
 class World:
+    subject = "streams"
     flag = ""  # What picks this kind of world in the command.
     scenario_of = Scenario
     operator_of = Operator
@@ -106,6 +104,7 @@ class World:
         self.operator = self.operator_of(self, seed)
         self.events = []
         self.counts = Counter()
+        self.workers = []  # All that have been started.
         self.buffered = [0]
         self.final_states = {}
         self._machines = [Machine(self, f"w{number}", root / f"w{number}") for number in range(scenario.workers)]
