@@ -57,10 +57,11 @@ class KeyState:
 
     _slot: bytes = b""  # Of that row, or empty.
     _row: Row = (b"", 0, 0)
+    _rank: int = 0  # Of that row's store.
     _others: dict[bytes, Row] | None = None
     # The rows of maps, by prefix. They are left out of `order`, where a write would cost more the more there are.
     maps: dict[bytes, dict[bytes, Row]] | None = None
-    order: list[bytes] | None = None  # The sorted slots, once something has scanned them.
+    order: list[bytes] | None = None  # The sorted slots, once something has scanned several.
     due: int = MAX_TIME  # No row falls due on the event clock before this.
     wall_due: int = MAX_TIME
     size: int = KEY_COST
@@ -75,7 +76,8 @@ class KeyState:
     pinned: int = 0  # What the buffer counts for it meanwhile.
     resident: int = 0  # What `LargeKeys` counts for it.
 
-    # Heaps of (due, rank, slot). An entry may be early or orphaned, so that moving a row's time on costs nothing.
+    # Heaps of (due, rank, slot), for the rows but `_row`.
+    # An entry may be early or orphaned, so that moving a row's time on costs nothing.
     dues: _Dues | None = None
     wall_dues: _Dues | None = None
 
@@ -119,7 +121,7 @@ class KeyState:
             if old is not None:
                 self._delete(slot, old)
         elif old is None:
-            self._insert(slot, row)
+            self._insert(store, slot, row)
         else:
             self.size += len(row[0]) - len(old[0])
             if slot == self._slot:
@@ -149,8 +151,7 @@ class KeyState:
     def next_due(self, clock: int, time: int) -> bytes | None:
         """The slot of the first row that is due by `time`, if any."""
         dues = (self.dues if clock == EVENT else self.wall_dues) or []
-        found = None
-        while dues and dues[0][0] <= time and found is None:
+        while dues and dues[0][0] <= time:
             due, rank, slot = dues[0]
             row = self.get(slot)
             if row is None or row[1] != clock or row[2] < due:
@@ -158,12 +159,15 @@ class KeyState:
             elif row[2] > due:
                 heapreplace(dues, (row[2], rank, slot))
             else:
-                found = slot
+                break
+        first = dues[0] if dues else (MAX_TIME, 0, b"")
+        if self._row[1] == clock and self._row[2] <= first[0]:
+            first = min(first, (self._row[2], self._rank, self._slot))
         if clock == EVENT:
-            self.due = dues[0][0] if dues else MAX_TIME
+            self.due = first[0]
         else:
-            self.wall_due = dues[0][0] if dues else MAX_TIME
-        return found
+            self.wall_due = first[0]
+        return first[2] if first[2] and first[0] <= time else None
 
     def count_due(self, store: StoreInfo, time: int) -> int:
         """How many rows of a map are due by an event time. Only the top of the heap is looked at."""
@@ -198,13 +202,14 @@ class KeyState:
             self.size -= _MAP_COST
         self.maps = maps or None
 
-    def _insert(self, slot: bytes, row: Row) -> None:
+    def _insert(self, store: StoreInfo, slot: bytes, row: Row) -> None:
         self.size += ROW_COST + len(slot) + len(row[0])
         if self.order is not None:
             insort(self.order, slot)
         if not self._slot:
             self._slot = slot
             self._row = row
+            self._rank = store.rank
         elif self._others is None:
             self._others = {slot: row}
         else:
@@ -223,18 +228,24 @@ class KeyState:
 
     def _sorted(self) -> list[bytes]:
         if self.order is None:
+            if self._others is None:
+                return [self._slot] if self._slot else []
             self.order = sorted(self.rows)
         return self.order
 
     def _schedule(self, clock: int, entry: tuple[int, int, bytes]) -> None:
         if clock == EVENT:
-            dues = self.dues = self.dues or []
             self.due = min(self.due, entry[0])
         elif clock == WALL:
-            dues = self.wall_dues = self.wall_dues or []
             self.wall_due = min(self.wall_due, entry[0])
         else:
             return
+        if entry[2] == self._slot:
+            return
+        if clock == EVENT:
+            dues = self.dues = self.dues or []
+        else:
+            dues = self.wall_dues = self.wall_dues or []
         heappush(dues, entry)
         count = len(self._others or ())
         if self.maps is not None:
