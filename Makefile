@@ -5,7 +5,7 @@ DEV := .venv
 LOWEST := .venv-lowest
 # Installing compiles the core, so it is done again when any source that may be compiled has changed.
 CORE := setup.py asyncstreams/_build.py $(wildcard $(addprefix asyncstreams/,_core/*.py _calls/*.py _operators/*.py _state/*.py))
-CORE += $(wildcard $(addprefix asyncstreams/,_codecs/copies.py _formats/*.py _broker/kafka/packing.py))
+CORE += $(wildcard $(addprefix asyncstreams/,_codecs/copies.py _formats/*.py _broker/spool.py _broker/kafka/packing.py))
 IN_MEMORY := $(addprefix tests/,api checkpoints controls event_time flow queries runtime simulation stores tables tenants values)
 # The tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -31,6 +31,7 @@ COMPILED = {
     "_state": ("cache", "keyed", "large_keys", "timer_index", "values"),
     "_codecs": ("copies",),
     "_formats": ("checkpoints", "foreign", "names", "partitioner", "sightings", "stamps", "tables"),
+    "_broker": ("spool",),
     "_broker/kafka": ("packing",),
 }
 

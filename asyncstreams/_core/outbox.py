@@ -1,9 +1,9 @@
 """The outputs of finished records, on their way to one producer."""
 
 from collections.abc import Callable
-from typing import Any
 
-from asyncstreams._broker.protocol import Outgoing, Partition
+from asyncstreams._broker.protocol import Partition
+from asyncstreams._broker.spool import Spool
 from asyncstreams._core.job import Output
 
 
@@ -15,7 +15,7 @@ class Outbox:
         self.sending = 0  # The bytes that the broker has not acknowledged yet.
         self.limit = limit
         self.full = False
-        self._queues: dict[Partition, list[Any]] = {}
+        self._queues: dict[Partition, Spool] = {}
         self._send_at = send_at
         self._alert_at = min(send_at, limit)
         self._wake = wake
@@ -25,13 +25,13 @@ class Outbox:
         for output in outputs:
             queue = self._queues.get(output.partition)
             if queue is None:
-                queue = self._queues[output.partition] = []
-            queue.append((output.key, output.value, output.timestamp, output.headers))
+                queue = self._queues[output.partition] = Spool()
+            queue.append(output.key, output.value, output.timestamp, output.headers)
         self.size += size
         if self.size > self._alert_at:
             self._alert()
 
-    def take(self) -> dict[Partition, list[Outgoing]]:
+    def take(self) -> dict[Partition, Spool]:
         batches = self._queues
         self._queues = {}
         self.sending = self.size

@@ -5,10 +5,10 @@ unfinished or a write of its is unsaved. For every other key the disk is current
 """
 
 from collections.abc import Collection, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from asyncstreams._api.durations import MAX_TIME
-from asyncstreams._broker.protocol import Outgoing
+from asyncstreams._broker.spool import Spool
 from asyncstreams._formats import rows
 from asyncstreams._formats.rows import Row
 from asyncstreams._state.keyed import ROW_COST, KeyState, StoreInfo, Undo, split
@@ -98,13 +98,13 @@ class StateCache(Home):
         self._open[key, slot] = row
         self.unsaved += ROW_COST + (0 if row is None else len(row[0]))
 
-    def seal(self, now: int) -> dict[str, list[Outgoing]]:
+    def seal(self, now: int) -> dict[str, Spool]:
         """Closes the open commit, and returns its changelog records by topic."""
         self.sealed = self.open
         self._open = {}
         self.unsaved = 0
         self._version += 1
-        records: dict[str, list[Any]] = {}
+        records: dict[str, Spool] = {}
         places: dict[bytes, tuple[StoreInfo, bytes]] = {}
         for (key, slot), row in self.sealed.items():
             if slot not in places:
@@ -113,7 +113,9 @@ class StateCache(Home):
             store, sub = places[slot]
             logged = rows.shifted(row, -store.shift) if store.shift else row
             value = None if logged is None else rows.encode_row(logged)
-            records.setdefault(store.topic, []).append((rows.encode_key(key, sub), value, now, ()))
+            if store.topic not in records:
+                records[store.topic] = Spool()
+            records[store.topic].append(rows.encode_key(key, sub), value, now, ())
         return records
 
     def mark_saved(self) -> None:

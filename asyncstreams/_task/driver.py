@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from asyncstreams._broker.protocol import Consumer, Fetched, Outgoing, Partition
+from asyncstreams._broker.protocol import Consumer, Fetched, Partition
+from asyncstreams._broker.spool import Spool
 from asyncstreams._calls.checkpoint_rows import TaskCheckpoints
 from asyncstreams._codecs import Pending
 from asyncstreams._core.buffer import BufferShare
@@ -171,7 +172,7 @@ class TaskDriver:
 
     # What a transaction asks.
 
-    def seal(self, metadata_limit: int) -> tuple[dict[Partition, Progress], dict[Partition, list[Outgoing]]]:
+    def seal(self, metadata_limit: int) -> tuple[dict[Partition, Progress], dict[Partition, Spool]]:
         """Closes the open commit. Returns the progress and the changelog records that go with the outbox as it is."""
         task = self.task
         cuts = task.cut()

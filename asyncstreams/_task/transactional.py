@@ -10,7 +10,8 @@ from collections.abc import Mapping
 import anyio
 
 from asyncstreams._api.errors import BrokerError
-from asyncstreams._broker.protocol import Committed, MetadataTooLarge, Outgoing, Partition, Producer
+from asyncstreams._broker.protocol import Committed, MetadataTooLarge, Partition, Producer
+from asyncstreams._broker.spool import Spool
 from asyncstreams._core.outbox import Outbox
 from asyncstreams._core.phase import Hold
 from asyncstreams._formats import names, progress
@@ -84,7 +85,7 @@ class TransactionalCommitter:
             ended.set()
             self._next_commit_ended.set()
 
-    async def _send(self, batches: Mapping[Partition, list[Outgoing]], state: int = 0) -> Mapping[Partition, int]:
+    async def _send(self, batches: Mapping[Partition, Spool], state: int = 0) -> Mapping[Partition, int]:
         """`state` is the room that the changes among the batches took in the cache."""
         ends: Mapping[Partition, int] = {}
         if batches:
