@@ -163,6 +163,8 @@ class Storm:
         cluster = self._cluster
         if fault == "restart broker":
             cluster.kill(node)
+            if self.options.nodes == 1:
+                cluster.end_session()
             time.sleep(soon)
             cluster.start(node)
         elif fault == "freeze broker":

@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 from tests.support.cache import CACHE, cached
@@ -20,6 +21,7 @@ _QUICK_JVM = ["-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-U
 # For a lone node that is frozen. If it lost its session, Kafka would skip the markers of leaderless partitions.
 OUTLASTS_A_FREEZE = {"broker.session.timeout.ms": 9000}
 _FULL_JVM = ["-Xms1g", "-Xmx1g"]
+_LOG_SESSIONS = ["-Dorg.slf4j.simpleLogger.log.org.apache.kafka.controller.ReplicationControlManager=info"]
 _API_VERSIONS_REQUEST = struct.pack(">ihhih", 10, 18, 0, 1, -1)
 _ports_given = set()
 
@@ -113,12 +115,36 @@ class Cluster:
         for each in down:
             self.processes[each] = self._java(each, self._jvm, "kafka.Kafka", self._properties(each))
         for each in down:
-            self._await_answer(each)
+            self._await(each, partial(self._answers, each), "start")
 
     def kill(self, node=0):
         process = self.processes.pop(node)
         process.kill()
         process.wait()
+
+    def end_session(self):
+        """Runs a lone node that was killed as a controller alone, until that has fenced its broker.
+
+        Otherwise the broker starts as the leader that it was, and resumes the transactions that were ending. When it is
+        then fenced, Kafka 4.4 skips their markers, and sometimes still records them as complete.
+        """
+        listener = f"CONTROLLER://127.0.0.1:{self.controller_ports[0]}"
+        roles = {"process.roles": "controller", "listeners": listener, "advertised.listeners": listener}
+        self._configure(0, roles | {"broker.session.timeout.ms": 200, "broker.heartbeat.interval.ms": 100})
+        seen = len(self.log())
+        self.processes[0] = self._java(0, [*self._jvm, *_LOG_SESSIONS], "kafka.Kafka", self._properties(0))
+        try:
+            self._await(0, lambda: "handleBrokerFenced" in self.log()[seen:], "fence its broker")
+            size = self._metadata_bytes(0)  # That line comes before the write. An idle controller writes too.
+            self._await(0, lambda: self._metadata_bytes(0) > size, "write its metadata")
+        finally:
+            self.kill()
+
+    def transactions_tool(self, *arguments):
+        """Runs what kafka-transactions.sh does."""
+        tool = ["org.apache.kafka.tools.TransactionsCommand", "--bootstrap-server", self.brokers]
+        if self._java(0, _QUICK_JVM, *tool, *arguments).wait():
+            raise RuntimeError(f"The tool failed:\n{self.log()[-3000:]}")
 
     def stop(self):
         for node in list(self.processes):
@@ -165,7 +191,7 @@ class Cluster:
             self._proxies.append(self._to_controllers)
         return self._to_controllers.ports
 
-    def _configure(self, node):
+    def _configure(self, node, overrides=None):
         replicas = min(3, len(self.nodes))
         controllers = self._controller_ports()
         in_sync = 2 if replicas == 3 else 1
@@ -194,6 +220,7 @@ class Cluster:
             "broker.heartbeat.interval.ms": 500,
             "broker.session.timeout.ms": 4000,
         } | self.settings
+        settings |= overrides or {}
         self._home(node).mkdir(parents=True, exist_ok=True)
         self._properties(node).write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
 
@@ -209,11 +236,14 @@ class Cluster:
         with open(self._home(node) / "server.log", "ab") as log:
             return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self._home(node))
 
-    def _await_answer(self, node):
+    def _metadata_bytes(self, node):
+        return sum(path.stat().st_size for path in self._home(node).glob("data/__cluster_metadata-0/*.log"))
+
+    def _await(self, node, condition, aim):
         deadline = time.monotonic() + START_TIMEOUT
-        while not self._answers(node):
+        while not condition():
             if self.processes[node].poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"Kafka node {node} did not start:\n{self.log(node)[-3000:]}")
+                raise RuntimeError(f"Kafka node {node} did not {aim}:\n{self.log(node)[-3000:]}")
             time.sleep(0.05)
 
     def _answers(self, node):
