@@ -11,7 +11,14 @@ log = logging.getLogger("asyncstreams.kafka")
 
 # Seconds for which a trouble must recur before it counts, in the order in which they are reported. Elections are
 # routine, and Kafka also blames replicas for a transactional write that met a busy coordinator.
-_PATIENCE: dict[HoldupKind, float] = {"network": 0, "replicas": 3, "leader": 3, "quota": 0, "error": 5}
+_PATIENCE: dict[HoldupKind, float] = {
+    "network": 0,
+    "replicas": 3,
+    "leader": 3,
+    "quota": 0,
+    "transaction": 1,
+    "error": 5,
+}
 _FORGOTTEN_AFTER = 3.0  # Longer than any back-off.
 _WARN_EVERY = 30.0
 

@@ -85,7 +85,7 @@ class TopicSpec(NamedTuple):
     config: Mapping[str, str]
 
 
-HoldupKind: TypeAlias = Literal["network", "replicas", "leader", "quota", "error"]
+HoldupKind: TypeAlias = Literal["network", "replicas", "leader", "quota", "transaction", "error"]
 
 
 class Holdup(NamedTuple):
@@ -174,6 +174,14 @@ class Consumer(Protocol):
 
 class Producer(Protocol):
     """Runs one call at a time. After any exception or cancellation, only `close` may be called."""
+
+    async def settle(self, reads: Collection[Partition], writes: Collection[Partition]) -> None:
+        """Sees to it that earlier holders of the id have no transaction open in `writes` or the offsets of `reads`.
+
+        Fencing ends those, but Kafka can fail to tell a partition. One that is known to have been committed is
+        committed again. Any other is waited out without deadline, as a holdup. This comes before the first `send`,
+        and may be repeated after `Unavailable`.
+        """
 
     async def send(self, batches: Mapping[Partition, Sequence[Outgoing]]) -> Mapping[Partition, int]:
         """Appends the records in order and waits until all are acknowledged by all in-sync replicas.

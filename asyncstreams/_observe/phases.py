@@ -13,6 +13,10 @@ _REMEDIES = {
     "quota": "Raise the quota of this user or client id, or set compression. More workers would share the same quota.",
     "replicas": "Bring the partition's brokers back, or lower min.insync.replicas. Work then goes on by itself.",
     "leader": "Check that every broker reaches the controller. Work goes on by itself after an election.",
+    "transaction": (
+        "Look up how it ended in __transaction_state. If it was aborted, run kafka-transactions.sh abort, and work "
+        "goes on by itself. If it was committed, that would lose records: see the troubleshooting page first."
+    ),
 }
 
 

@@ -246,6 +246,11 @@ class TaskLifecycle:
             await (await broker.producer(other)).close()
         producer = await broker.producer(first)
         stack.push_async_callback(producer.close)
+        writes = self._context.topics.layout.written_by(self.stage, self.id)
+        try:
+            await self._context.outage.outlast(partial(producer.settle, list(self.feeds), writes))
+        except Fenced as error:
+            raise Unavailable(f"The takeover of {self.id} must start again: {error}") from None
         return producer
 
     async def _restore(self, stack: AsyncExitStack) -> LocalState | None:

@@ -117,6 +117,13 @@ class Layout:
             changelogs[CHECKPOINTS] = names.checkpoints(self.group, first_topic)
         return changelogs
 
+    def written_by(self, stage: Stage, task: Partition) -> list[Partition]:
+        """Where the task's transactions can write, but for the topics that a handler chooses."""
+        shared = {node.topic for node in stage.nodes if node.kind == "sink"} | stage.feeds.keys()
+        shared |= {self._settings.dead_letter, names.progress(self.group)}
+        own = [Partition(topic, task.number) for topic in self.changelogs(stage, task.topic).values()]
+        return own + self.partitions(sorted(filter(None, shared)))
+
     def check_sources(self) -> None:
         for topic in self.sources:
             if topic not in self.counts:

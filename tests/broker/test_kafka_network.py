@@ -9,6 +9,7 @@ import time
 import pytest
 
 from asyncstreams._broker.kafka import Clients, codes, connection
+from asyncstreams._broker.kafka.describing import DescribeProducers, DescribeTransaction
 from asyncstreams._broker.kafka.faults import translate
 from asyncstreams._broker.protocol import Committed, Fenced, Partition, Refused, Unavailable
 from tests.broker.test_contract_support import TIMESTAMP, becomes, outgoing, until, values_of
@@ -243,6 +244,16 @@ async def test_older_versions_of_each_request_are_spoken(rig, proxy):
         await becomes(lambda: rig.broker.end_offsets([partition], committed=True), {partition: end})
         assert values_of(await rig.read(partition, start, end)) == [name]
         assert bool(await rig.broker.topic_ids([partition.topic])) == (proxy.versions[kinds.METADATA] >= 10)
+
+
+async def test_a_takeover_goes_on_where_the_broker_cannot_describe_transactions(rig, proxy):
+    (partition,) = await rig.topic()
+    proxy.versions = dict.fromkeys([DescribeProducers.API_KEY, DescribeTransaction.API_KEY])
+    rig.broker = await rig.connect()
+    await (await rig.transactional()).send({partition: outgoing("aborted")})
+    producer = await rig.transactional()
+    await producer.settle([partition], [partition])
+    await producer.send({partition: outgoing("next")})
 
 
 async def test_a_request_that_the_broker_lacks_is_refused_by_name(rig, proxy):

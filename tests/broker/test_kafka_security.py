@@ -289,6 +289,8 @@ async def test_each_missing_acl_is_named_and_the_documented_ones_suffice(node, p
         await refused(broker.delete_topics([internal.name]), f"Delete on topic {internal.name}")
         await refused(broker.delete_group(), "Delete on the group")
 
+        await in_transaction(lambda producer: producer.settle([partition], [partition]))  # Read on a sink is optional.
+
         batches = {partition: outgoing("refused")}
         await refused((await broker.producer()).send(batches), f"Write on topic {topic}")
         await refused(in_transaction(lambda producer: producer.send(batches)), f"Write on topic {topic}")

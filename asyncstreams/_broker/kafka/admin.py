@@ -16,6 +16,7 @@ from aiokafka.protocol.commit import OffsetCommitRequest
 from asyncstreams._broker.kafka import codes
 from asyncstreams._broker.kafka.calls import Backoff, call, end, spawn
 from asyncstreams._broker.kafka.clients import unwrap
+from asyncstreams._broker.kafka.describing import Open
 from asyncstreams._broker.kafka.faults import translate
 from asyncstreams._broker.kafka.link import Link, Sessions
 from asyncstreams._broker.kafka.lookups import Lookups
@@ -172,6 +173,16 @@ class Admin:
     ) -> dict[Partition, Committed]:
         attempt = partial(self._lookups.commits, partitions, settled)
         return await self._persist(attempt, f"read the offsets of group {self.group}") if partitions else {}
+
+    async def unsettled(self, partitions: Collection[Partition]) -> list[Partition]:
+        """Those whose offset a transaction holds."""
+        attempt = partial(self._lookups.unsettled, partitions)
+        return await self._persist(attempt, f"read the offsets of group {self.group}") if partitions else []
+
+    async def open_transactions(self, partitions: Collection[Partition], producer: int) -> dict[Partition, Open]:
+        """Leaves out partitions that do not exist or may not be read, and all on a broker that cannot say."""
+        attempt = partial(self._lookups.open_transactions, partitions, producer)
+        return await self._persist(attempt, "look for open transactions") if partitions else {}
 
     async def set_committed(self, offsets: Mapping[Partition, Committed]) -> None:
         topics = [

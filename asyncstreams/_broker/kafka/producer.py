@@ -5,7 +5,7 @@ commit. So any failure severs the link for good.
 """
 
 import asyncio
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from aiokafka.structs import OffsetAndMetadata
 from asyncstreams._broker.kafka.admin import Admin
 from asyncstreams._broker.kafka.calls import call, collect, end, spawn
 from asyncstreams._broker.kafka.clients import Clients, require_kept, unwrap
+from asyncstreams._broker.kafka.leftovers import Leftovers
 from asyncstreams._broker.kafka.link import Link, Sessions
 from asyncstreams._broker.kafka.packing import pack
 from asyncstreams._broker.kafka.sender import Sender
@@ -44,6 +45,7 @@ class KafkaProducer:
         self._link = Link(inner.client, sessions)
         self._sender = Sender(inner, self._link, compressor)
         self._admin = admin
+        self._leftovers = Leftovers(self._sender.transactions, admin, self._link.holdups)
         # aiokafka lists a topic's partitions three times for each batch, to check what `_prepare` has.
         choose = inner._partition
         inner._partition = lambda topic, number, *record: choose(topic, number, *record) if number is None else number
@@ -54,6 +56,9 @@ class KafkaProducer:
     async def start(self) -> None:
         name = self._transactions.transactional_id
         await self._attempt(self._made.start(), f"start the producer {name}" if name else "start a producer", "Write")
+
+    async def settle(self, reads: Collection[Partition], writes: Collection[Partition]) -> None:
+        await self._leftovers.settle(reads, writes)
 
     async def send(self, batches: Mapping[Partition, Sequence[Outgoing]]) -> Mapping[Partition, int]:
         ends: dict[Partition, int] = {}

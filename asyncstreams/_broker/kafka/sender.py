@@ -57,7 +57,7 @@ class Sender:
         self._manager = producer._txn_manager
         self._accumulator = producer._message_accumulator
         self._compressor = compressor if producer._compression_type in _SLOW_CODECS else None
-        self._transactions = Transactions(link, self._manager, self._note_retry)
+        self.transactions = Transactions(link, self._manager, self._note_retry)
         # A new epoch fences a closed producer's late batches. With none, closing the connection is the best there is.
         self._lane: Hashable = link if self._manager.transactional_id is None else "produce"
         self._tasks = Tasks()
@@ -67,10 +67,10 @@ class Sender:
         producer._sender = self
 
     async def start(self) -> None:
-        await self._transactions.init()
+        await self.transactions.init()
         self._start(self._keep_collecting())
         if self._manager.transactional_id is not None:
-            self._start(self._transactions.run(self._collect_soon, self._accumulator.flush_for_commit))
+            self._start(self.transactions.run(self._collect_soon, self._accumulator.flush_for_commit))
 
     async def close(self) -> None:
         self.halt()

@@ -21,6 +21,7 @@ from aiokafka.protocol.transaction import (
 from asyncstreams._broker.kafka import codes
 from asyncstreams._broker.kafka.calls import Backoff
 from asyncstreams._broker.kafka.connection import Unanswered
+from asyncstreams._broker.kafka.describing import DescribeTransaction, Standing
 from asyncstreams._broker.kafka.faults import describe
 from asyncstreams._broker.kafka.link import Link
 from asyncstreams._broker.kafka.wire import by_topic
@@ -33,6 +34,7 @@ _ROUTINE = 1.0  # Seconds of retries that are no news.
 
 class Transactions:
     def __init__(self, link: Link, manager: Any, on_retry: Callable[[Exception], None]) -> None:
+        self.follows_a_commit = False  # Whether the id's last holder is known to have committed all that it wrote.
         self._link = link
         self._manager = manager
         self._on_retry = on_retry
@@ -40,20 +42,37 @@ class Transactions:
         self._group = ""
         self._coordinators: dict[int, int] = {}
 
+    @property
+    def id(self) -> str | None:
+        return self._id
+
+    @property
+    def producer(self) -> int:
+        return int(self._manager.producer_id)
+
+    @property
+    def epoch(self) -> int:
+        return int(self._manager.producer_epoch)
+
     async def init(self) -> None:
         """Gets the producer its id, and so fences the last holder of its transactional id."""
+        last = await self._describe()  # Fencing makes the coordinator forget how the last transaction ended.
         answer = await self._ask(InitProducerIdRequest(self._id, self._manager.transaction_timeout_ms))
         self._manager.set_pid_and_epoch(answer.producer_id, answer.producer_epoch)
+        # No producer here aborts. The coordinator does, and uses up an epoch for it, so none can have come between.
+        if last and (last.producer, last.epoch + 1) == (self.producer, self.epoch):
+            self.follows_a_commit = last.state in ("PrepareCommit", "CompleteCommit")
 
     async def run(self, on_added: Callable[[], None], flush: Callable[[], Awaitable[None]]) -> None:
         manager = self._manager
         while True:
             if partitions := list(manager.partitions_to_add()):
-                await self._add_partitions(partitions)
+                await self.add_partitions(partitions)
+                for partition in partitions:
+                    manager.partition_added(partition)
                 on_added()
             elif (group := manager.consumer_group_to_add()) is not None:
-                self._group = group
-                await self._ask(AddOffsetsToTxnRequest(self._id, manager.producer_id, manager.producer_epoch, group))
+                await self.add_group(group)
                 manager.consumer_group_added(group)
             elif (due := manager.offsets_to_commit()) is not None:
                 await self._commit_offsets(dict(due[0]), due[1])
@@ -65,13 +84,26 @@ class Transactions:
             else:
                 await manager.make_task_waiter()
 
-    async def _add_partitions(self, partitions: list[Any]) -> None:
-        manager = self._manager
-        await self._ask(
-            AddPartitionsToTxnRequest(self._id, manager.producer_id, manager.producer_epoch, by_topic(partitions))
-        )
-        for partition in partitions:
-            manager.partition_added(partition)
+    async def add_partitions(self, partitions: list[Any]) -> None:
+        await self._ask(AddPartitionsToTxnRequest(self._id, self.producer, self.epoch, by_topic(partitions)))
+
+    async def add_group(self, group: str) -> None:
+        self._group = group
+        await self._ask(AddOffsetsToTxnRequest(self._id, self.producer, self.epoch, group))
+
+    async def commit(self) -> None:
+        """For a transaction that aiokafka's manager knows nothing of."""
+        await self._ask(EndTxnRequest(self._id, self.producer, self.epoch, True))
+
+    async def _describe(self) -> Standing | None:
+        """None if the id is new, or the broker cannot or will not say."""
+        if self._id is None:
+            return None
+        try:
+            standing: Standing = await self._ask(DescribeTransaction(self._id))
+        except (errors.BrokerResponseError, errors.IncompatibleBrokerVersion):
+            return None
+        return standing
 
     async def _commit_offsets(self, offsets: dict[Any, Any], group: str) -> None:
         manager = self._manager

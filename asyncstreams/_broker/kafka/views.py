@@ -10,8 +10,8 @@ from aiokafka.structs import BrokerMetadata
 
 from asyncstreams._broker.kafka.wire import INT, Answers, Packed, text
 
-_COMPACT = CompactString("utf-8")
-_NO_TAGS = b"\0"
+COMPACT = CompactString("utf-8")
+NO_TAGS = b"\0"
 _NO_ID = bytes(16)
 
 
@@ -59,7 +59,7 @@ def _nodes(packed: bytes) -> list[int]:
     return [node for (node,) in INT.iter_unpack(packed)]
 
 
-class _Reader:
+class Fields:
     """Reads the fields whose encoding differs in the flexible versions."""
 
     def __init__(self, data: BytesIO, flexible: bool) -> None:
@@ -111,11 +111,11 @@ class Metadata(Packed):
         refusals = bytes(1 + (8 <= version <= 10) + (version >= 8))
         if not self.flexible:
             return b"".join((INT.pack(count), *map(text, topics or ()), refusals))
-        names = [(_NO_ID if version >= 10 else b"") + _COMPACT.encode(topic) + _NO_TAGS for topic in topics or ()]
-        return b"".join((UnsignedVarInt32.encode(count + 1), *names, refusals, _NO_TAGS))
+        names = [(_NO_ID if version >= 10 else b"") + COMPACT.encode(topic) + NO_TAGS for topic in topics or ()]
+        return b"".join((UnsignedVarInt32.encode(count + 1), *names, refusals, NO_TAGS))
 
     def decode(self, data: BytesIO) -> View:
-        fields = _Reader(data, self.flexible)
+        fields = Fields(data, self.flexible)
         throttle_ms = fields.integer()
         brokers = []
         for _ in range(fields.count()):
@@ -125,7 +125,7 @@ class Metadata(Packed):
         controller = fields.integer()
         return View(throttle_ms, brokers, controller, dict(self._topic(fields) for _ in range(fields.count())))
 
-    def _topic(self, fields: _Reader) -> tuple[str, TopicView]:
+    def _topic(self, fields: Fields) -> tuple[str, TopicView]:
         version = self.API_VERSION
         code = fields.short()
         name = fields.text()
@@ -158,10 +158,10 @@ class FindCoordinators(Packed):
 
     def encode(self) -> bytes:
         count = UnsignedVarInt32.encode(len(self._keys) + 1)
-        return b"".join((bytes([self._kind]), count, *map(_COMPACT.encode, self._keys), _NO_TAGS))
+        return b"".join((bytes([self._kind]), count, *map(COMPACT.encode, self._keys), NO_TAGS))
 
     def decode(self, data: BytesIO) -> Answers:
-        fields = _Reader(data, flexible=True)
+        fields = Fields(data, flexible=True)
         throttle_ms = fields.integer()
         found = []
         for _ in range(fields.count()):

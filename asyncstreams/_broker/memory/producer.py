@@ -1,7 +1,7 @@
 """A producer. It raises `RuntimeError` at any use that the protocol forbids, where Kafka might quietly lose data."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -31,6 +31,9 @@ class MemoryProducer:
         self._in_transaction = False
         self._ready = True
         self._closed = False
+
+    async def settle(self, reads: Collection[Partition], writes: Collection[Partition]) -> None:
+        """No marker is ever lost here."""
 
     async def send(self, batches: Mapping[Partition, Sequence[Outgoing]]) -> dict[Partition, int]:
         with self._one_call():

@@ -8,7 +8,7 @@ sinks, logs dead letters, drops changelogs, and stores only what a stage of this
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 
 from asyncstreams._api.errors import AsyncStreamsError
 from asyncstreams._api.record import Record
@@ -122,6 +122,9 @@ class FileBroker(MemoryBroker):
 class _Producer:
     def __init__(self, broker: FileBroker) -> None:
         self._broker = broker
+
+    async def settle(self, reads: Collection[Partition], writes: Collection[Partition]) -> None:
+        pass
 
     async def send(self, batches: Mapping[Partition, Sequence[Outgoing]]) -> Mapping[Partition, int]:
         ends = {partition: await self._broker.route(partition, records) for partition, records in batches.items()}
