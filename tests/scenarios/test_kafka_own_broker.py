@@ -85,6 +85,7 @@ def test_apps_carry_on_through_a_broker_restart_and_can_be_stopped_during_it(mak
         for worker in staying:
             eventually(lambda worker=worker: worker.complaint() == "broker")
 
+        cluster.end_session()
         cluster.start()
         for rig in plain, exact:
             rig.feed(keys(100))
