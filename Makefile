@@ -10,7 +10,7 @@ IN_MEMORY := $(addprefix tests/,api checkpoints controls event_time flow queries
 # The tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos simulate clusters kafka-streams kafka-3.9 registry lowest
+.PHONY: demo test lint bench chaos soak simulate clusters kafka-streams kafka-3.9 registry lowest
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/asyncstreams run docs/examples/demo.py:topology --input docs/examples/tickets.jsonl --key customer
@@ -31,6 +31,9 @@ bench: $(DEV)/.installed
 
 chaos: $(DEV)/.installed
 	$(DEV)/bin/python -m tests.chaos $(ARGS)
+
+soak: $(DEV)/.installed
+	$(DEV)/bin/python -m tests.soak $(ARGS)
 
 simulate: $(DEV)/.installed
 	$(DEV)/bin/python -m tests.simulation $(ARGS)

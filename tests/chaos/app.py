@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from msgspec import Struct
 
-from asyncstreams import Context, Record, Store, Topology, Tumbling, Windowed
+from asyncstreams import Context, Record, Resource, Store, Topology, Tumbling, Windowed
 from tests.chaos.calls import DEAD, JOURNAL, add_streams, note
 from tests.support.checkers import fold
 from tests.support.processes import noted
@@ -100,16 +100,21 @@ def total_of(window: Windowed[list[int]]) -> list[int]:
     return window.value
 
 
-# A record's time is its id. Slices are fed one after another, so a grace of one slice lets none be late.
-size = int(os.environ.get(SLICE, 1))
-start = int(os.environ.get(EPOCH, 0)) // size * size
-topology = Topology(GROUP, guarantee="exactly_once", dead_letter=DEAD, on_error="stop")
-source = topology.source(SOURCE, value=int, timestamp=lambda id: start + id)
-summed = source.process(sum_by_key, stores=[checksums], checkpoint=True, name="sum_by_key")
-summed.sink("by-key")
-teams = summed.key_by(team_of, name="by-team").map(look_up)
-teams.process(sum_by_team, stores=[team_checksums, team_counts]).sink("by-team")
-windows = teams.filter(lambda id: id % SAMPLE == 0).window(Tumbling(size / 1000, grace=size / 1000))
-windows.aggregate(list, tally, name="tallies", value=list[int]).final().map(total_of).sink(WINDOWS)
-windows.late().sink(LATE)
-add_streams(topology)
+def build(*resources: Resource) -> Topology:
+    # A record's time is its id. Slices are fed one after another, so a grace of one slice lets none be late.
+    size = int(os.environ.get(SLICE, 1))
+    start = int(os.environ.get(EPOCH, 0)) // size * size
+    topology = Topology(GROUP, resources, guarantee="exactly_once", dead_letter=DEAD, on_error="stop")
+    source = topology.source(SOURCE, value=int, timestamp=lambda id: start + id)
+    summed = source.process(sum_by_key, stores=[checksums], checkpoint=True, name="sum_by_key")
+    summed.sink("by-key")
+    teams = summed.key_by(team_of, name="by-team").map(look_up)
+    teams.process(sum_by_team, stores=[team_checksums, team_counts]).sink("by-team")
+    windows = teams.filter(lambda id: id % SAMPLE == 0).window(Tumbling(size / 1000, grace=size / 1000))
+    windows.aggregate(list, tally, name="tallies", value=list[int]).final().map(total_of).sink(WINDOWS)
+    windows.late().sink(LATE)
+    add_streams(topology)
+    return topology
+
+
+topology = build()

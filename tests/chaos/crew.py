@@ -8,7 +8,7 @@ import time
 from http.client import HTTPConnection, HTTPException
 
 from tests.chaos.app import SOURCE
-from tests.chaos.witness import Witness
+from tests.chaos.witness import PATIENCE, Witness
 from tests.support.checkers import Broken
 from tests.support.kafka import free_port
 from tests.support.processes import WorkerProcess
@@ -16,6 +16,9 @@ from tests.support.proxy import PRODUCE
 
 
 class Crew:
+    pace = 0.5  # Seconds between two looks at a status page.
+    patience = PATIENCE
+
     def __init__(self, options, cluster, directory, environ):
         self.workers = {}
         self.witnesses = []  # One for each process that there has been.
@@ -31,18 +34,16 @@ class Crew:
 
     def start(self, number):
         port = free_port()
-        self.workers[number] = worker = WorkerProcess(
-            "tests.chaos.app:topology",
+        self.workers[number] = worker = self._launch(
             self._directory / f"worker-{number}.log",
-            self._environ,
             brokers=self.networks[number].brokers,
             state_dir=self._directory / f"state-{number}",
             session_timeout=self._options.session_timeout,
             standby_replicas=self._options.standbys,
-            commit_interval=0.5,
             http=f"127.0.0.1:{port}",
         )
-        worker.witness = Witness(f"{number}, started at {time.strftime('%X')},")
+        worker.port = port
+        worker.witness = Witness(f"{number}, started at {time.strftime('%X')},", self.patience)
         worker.told_to_stop = worker.frozen = False
         self.witnesses.append(worker.witness)
         threading.Thread(target=self._watch, args=(number, worker, port), daemon=True).start()
@@ -74,17 +75,24 @@ class Crew:
             never_connected = "Assigned" not in worker.log and re.search("error: Cannot (connect|reach)", worker.log)
             if not worker.told_to_stop:
                 worker.witness.exited(status, worker.log)
-                if not never_connected:
-                    raise Broken(f"Worker {number} exited by itself with status {status}:\n{worker.log[-3000:]}")
-                self.start(number)
+                if never_connected:
+                    self.start(number)
+                else:
+                    self._reject_exit(number, f"exited by itself with status {status}:\n{worker.log[-3000:]}")
             elif status and worker.log and not never_connected:  # With no log, Python was still starting.
-                raise Broken(f"Worker {number} answered SIGTERM with status {status}:\n{worker.log[-3000:]}")
+                self._reject_exit(number, f"answered SIGTERM with status {status}:\n{worker.log[-3000:]}")
             else:
                 del self.workers[number]
 
     def close(self):
         for worker in self.workers.values():
             worker.kill()
+
+    def _reject_exit(self, number, complaint):
+        raise Broken(f"Worker {number} {complaint}")
+
+    def _launch(self, log, **settings):
+        return WorkerProcess("tests.chaos.app:topology", log, self._environ, commit_interval=0.5, **settings)
 
     def _watch(self, number, worker, port):
         """Each status is kept, for whoever looks into a failure."""
@@ -99,7 +107,7 @@ class Crew:
                     self._note_commits(status["partitions"])
                     offsets = [(each["committed"], each["backlog"]) for each in status["partitions"]]
                     print(time.strftime("%X"), *status["verdict"].values(), offsets, worker.witness.kinds, file=log)
-                time.sleep(0.5)
+                time.sleep(self.pace)
 
     def _note_commits(self, partitions):
         for each in partitions:
@@ -113,11 +121,17 @@ class Crew:
 
 
 def _status(port):
+    page = fetch(port, "/status")
+    return json.loads(page) if page else None
+
+
+def fetch(port, path):
+    """A page of a worker, or None if it does not give it."""
     connection = HTTPConnection("127.0.0.1", port, timeout=2)
     try:
-        connection.request("GET", "/status")
+        connection.request("GET", path)
         answer = connection.getresponse()
-        return json.load(answer) if answer.status == 200 else None
+        return answer.read().decode() if answer.status == 200 else None
     except (OSError, HTTPException):
         return None
     finally:

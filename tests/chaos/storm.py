@@ -10,7 +10,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -59,6 +59,8 @@ class Options:
 class Storm:
     """The cluster must be separable if it has three nodes or more."""
 
+    crew_class = Crew
+
     def __init__(self, options, cluster, directory, say=lambda line: None):
         self.options = options
         self.dealt = Counter()
@@ -69,9 +71,10 @@ class Storm:
         self._kafka = Outsider(cluster.brokers)
         self._deadline = time.monotonic() + options.time_limit
         self._slice = math.ceil(options.records / options.faults)
+        self._quota = _QUOTA_BYTES_A_RECORD * self._slice
         environ = {JOURNAL: self._directory / "journal", SLICE: self._slice, EPOCH: int(time.time() - 86_400) * 1000}
         self._calls = CallsTrial(options, self._kafka, environ[JOURNAL], say)
-        self._crew = Crew(options, cluster, self._directory, environ | self._calls.environ)
+        self._crew = self.crew_class(options, cluster, self._directory, environ | self._calls.environ)
         self._healing = {}  # For each victim: what tells that its fault may end, and how it ends.
         self._feeder = ThreadPoolExecutor(1)  # A write waits while a leader is down, and the storm does not.
         self._operator = ThreadPoolExecutor(1)  # Hurts and heals the brokers.
@@ -81,6 +84,17 @@ class Storm:
 
     def run(self):
         """Raises `Broken` or `TimeoutError` unless every promise was kept."""
+        with self._running():
+            for number, fault in enumerate(self._deck(), 1):
+                self._strike(fault, number)
+            self._drain()
+        self._judge()
+        self._judge_windows()
+        self._calls.judge()
+        self._judge_reports()
+
+    @contextmanager
+    def _running(self):
         with ExitStack() as stack:
             stack.callback(self._kafka.close)
             stack.callback(self._feeder.shutdown, cancel_futures=True)
@@ -92,13 +106,7 @@ class Storm:
                 self._crew.start(number)
             self._wait(lambda: len(self._kafka.assignments(GROUP)) == self.options.workers)
             self._wait(lambda: None not in self._kafka.committed(GROUP, SOURCE))
-            for number, fault in enumerate(self._deck(), 1):
-                self._strike(fault, number)
-            self._drain()
-        self._judge()
-        self._judge_windows()
-        self._calls.judge()
-        self._judge_reports()
+            yield
 
     def _deck(self):
         """Every kind of fault comes up in each round. The brokers' are spread out, since each waits for the last."""
@@ -127,7 +135,10 @@ class Storm:
         self._feed(options.records * number // options.faults)
         time.sleep(random.uniform(0, 0.8))
         self._say(f"{number}: {fault} {victim}, with {self._fed:,} records fed")
-        soon, late = random.uniform(0, 1), random.uniform(0.5, 2) * options.session_timeout
+        self._deal(fault, victim)
+
+    def _deal(self, fault, victim):
+        soon, late = self._random.uniform(0, 1), self._random.uniform(0.5, 2) * self.options.session_timeout
         if fault == "silence":
             self._silence(victim)
         elif fault in WORKER_FAULTS:
@@ -176,7 +187,7 @@ class Storm:
         elif fault == "election":
             elect_other_leaders(cluster.brokers)
         else:
-            with quota(cluster.brokers, GROUP, _QUOTA_BYTES_A_RECORD * self._slice):
+            with quota(cluster.brokers, GROUP, self._quota):
                 time.sleep(late)
 
     def _isolate(self, node, seconds):

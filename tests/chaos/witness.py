@@ -10,8 +10,9 @@ _RECENT = 5  # It must have said so in the last of them.
 class Witness:
     """Follows one process. Work is outstanding by what was really fed, or by what the worker itself admits."""
 
-    def __init__(self, name=None):
+    def __init__(self, name=None, patience=PATIENCE):
         self.name = name
+        self._patience = patience
         self.endings = []
         self.kinds = []  # Of the verdict that explained each stall.
         self._partitions = []
@@ -32,7 +33,7 @@ class Witness:
         for each in self._partitions:
             place, committed = (each["topic"], each["partition"]), each["committed"] or 0
             was, since = before.get(place, (committed, now))
-            if committed != was or now >= since + PATIENCE:
+            if committed != was or now >= since + self._patience:
                 self._end(committed != was, now - _RECENT)
                 since = now
             in_hand = (each["backlog"] or 0) - each["parked"]  # A parked record holds no offset.

@@ -90,6 +90,7 @@ class Cluster:
         self.controller_ports = [free_port() for _ in self.nodes]
         self.brokers = ",".join(f"127.0.0.1:{port}" for port in self.ports)
         self.processes = {}
+        self.start_timeout = START_TIMEOUT
         self._jvm = _FULL_JVM if full_jit else _QUICK_JVM
         self._separable = separable
         self._proxies = []
@@ -240,7 +241,7 @@ class Cluster:
         return sum(path.stat().st_size for path in self._home(node).glob("data/__cluster_metadata-0/*.log"))
 
     def _await(self, node, condition, aim):
-        deadline = time.monotonic() + START_TIMEOUT
+        deadline = time.monotonic() + self.start_timeout
         while not condition():
             if self.processes[node].poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"Kafka node {node} did not {aim}:\n{self.log(node)[-3000:]}")

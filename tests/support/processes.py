@@ -19,13 +19,10 @@ class WorkerProcess:
     """`asyncstreams run target`, with keywords as flags. Its output is added to the file `log_path`."""
 
     def __init__(self, target, log_path, environ=None, **settings):
-        flags = [
-            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in settings.items()
-        ]
         with open(log_path, "ab") as log:
             self._log_path, self._log_start = log_path, log.tell()
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "asyncstreams", "run", target, *flags],
+                [sys.executable, "-m", *self._arguments(target, settings)],
                 env=os.environ | {name: str(value) for name, value in (environ or {}).items()},
                 cwd=ROOT,
                 stdin=subprocess.DEVNULL,
@@ -58,6 +55,12 @@ class WorkerProcess:
         """Sends SIGTERM, and returns the exit status."""
         self.process.terminate()
         return self.wait(timeout)
+
+    def _arguments(self, target, settings):
+        flags = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in settings.items()
+        ]
+        return ["asyncstreams", "run", target, *flags]
 
 
 @contextmanager
