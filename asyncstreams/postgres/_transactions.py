@@ -124,8 +124,8 @@ class Transactions:
             lock=self._lock,
         )
         transaction = connection.transaction()
-        await transaction.start()
         try:
+            await transaction.start()
             await connection.execute(begin)
             await work(connection)
         except BaseException:

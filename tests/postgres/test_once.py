@@ -161,6 +161,30 @@ async def test_a_worker_does_not_end_its_own_slow_transaction(shop, sql, monkeyp
     assert await entries(sql) == [1]
 
 
+async def test_a_batch_that_is_cancelled_as_its_transaction_begins_goes_quietly(url, sql, monkeypatch, caplog):
+    shop, begun, execute = Database(url), asyncio.Event(), asyncpg.Connection.execute
+    await sql.execute(ENTRIES)
+
+    async def answer_late(connection, query, *args, **options):
+        answer = await execute(connection, query, *args, **options)
+        if query.startswith("BEGIN") and not begun.is_set():
+            begun.set()
+            await asyncio.Future()
+        return answer
+
+    write = shop.once(enter, name="enter")
+    async with opened(shop):
+        await write([record(1, 1)])
+        monkeypatch.setattr(asyncpg.Connection, "execute", answer_late)
+        cancelled = asyncio.create_task(write([record(2, 2)]))
+        await begun.wait()
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        await write([record(2, 2)])
+    assert await entries(sql) == [1, 2]
+    assert not [entry for entry in caplog.records if entry.levelname == "ERROR"]
+
+
 async def test_batches_that_deadlock_are_repeated(url, sql):
     shop, calls, both = Database(url, server_settings={"deadlock_timeout": "20ms"}), [], asyncio.Barrier(2)
     await sql.execute("CREATE TABLE accounts AS SELECT generate_series(1, 2) AS id, 0 AS cents")
