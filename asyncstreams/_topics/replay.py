@@ -57,6 +57,8 @@ class Replay:
             # This fences any other replay, so the marks that are read next are final.
             producer = await self._broker.producer(names.replay_transactional_id(self._settings.group))
             try:
+                targets = layout.partitions([topic for topic, feed in layout.feeds.items() if feed.replays])
+                await producer.settle([], [self._marks, *targets])
                 async for batches in self._transactions(layout, where):
                     await producer.send(batches)
                     await producer.commit({})

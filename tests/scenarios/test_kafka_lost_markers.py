@@ -4,6 +4,9 @@ Its broker here does not verify writes. So a partition that the coordinator is n
 """
 
 import asyncio
+import os
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 
 import pytest
@@ -15,7 +18,8 @@ from asyncstreams._formats import names
 from tests.broker.test_contract_support import kafka_rig, outgoing, until
 from tests.scenarios.apps import tally
 from tests.scenarios.rig import Rig, keys
-from tests.support.outsider import eventually
+from tests.support.outsider import PATIENCE, eventually
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.xdist_group("lost markers")
 
@@ -81,6 +85,15 @@ async def holdup_of(client, reads, writes):
     return holdup.message
 
 
+def run_command(rig, name, *flags):
+    """Returns what it has logged."""
+    line = [sys.executable, "-m", "asyncstreams", name, "tests.scenarios.apps:tally", "--brokers", rig.kafka.brokers]
+    environ = os.environ | {variable: str(value) for variable, value in rig.environ.items()}
+    done = subprocess.run([*line, *flags], env=environ, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
 @pytest.mark.parametrize("place", ["offsets and state", "sink"])
 def test_a_takeover_repeats_a_commit_that_kafka_has_lost(rig, place, caplog):
     rig.feed(keys(50))
@@ -95,6 +108,35 @@ def test_a_takeover_repeats_a_commit_that_kafka_has_lost(rig, place, caplog):
     rig.feed(keys(50))
     rig.check_exact()
     assert len(rig.calls()) == 100
+
+
+def test_a_seek_repeats_a_commit_that_kafka_has_lost(rig):
+    rig.kafka.grow(rig.source, 2)
+    rig.feed(keys(50), partition=1)
+    with losing_markers(rig.sink):
+        worker = rig.start(tally(rig))
+        rig.await_end()
+        worker.stop()
+    assert not rig.kafka.is_settled(rig.sink)
+    assert "Kafka has lost the commit of" in run_command(rig, "seek", "--to", "end", "--yes")
+    rig.check_exact()
+
+
+def test_a_replay_repeats_a_commit_that_kafka_has_lost(rig, cluster):
+    async def leave_a_letter():
+        async with kafka_rig(cluster.brokers, rig.group) as client:
+            (told,) = await client.topic()
+            with losing_markers(target):
+                producer = await client.broker.producer(names.replay_transactional_id(rig.group))
+                await producer.send({Partition(target, 0): outgoing("letter"), told: outgoing("mark")})
+                await producer.commit({})
+
+    target = names.replay(rig.group, rig.source)
+    run_command(rig, "replay", "--dead-letter", rig.dead)  # It makes the topics.
+    asyncio.run(leave_a_letter())
+    assert not rig.kafka.is_settled(target)
+    assert "Kafka has lost the commit of" in run_command(rig, "replay", "--dead-letter", rig.dead)
+    eventually(lambda: len(rig.kafka.read(target)) == 1)
 
 
 @pytest.mark.slow

@@ -49,15 +49,24 @@ async def carry_out(broker: Broker, settings: Settings, layout: Layout, planner:
 async def _fence(broker: Broker, layout: Layout) -> Producer | None:
     """Ends what killed or frozen workers have left open, and gives a producer if any task has one."""
     topics = [topic for topic in layout.inputs if layout.feeds[topic].stage.transactional]
-    ids = [names.transactional_id(layout.group, *partition) for partition in layout.partitions(topics)]
+    inputs = layout.partitions(topics)
     turns = asyncio.Semaphore(_FENCED_AT_ONCE)
 
-    async def fence(transactional_id: str) -> None:
+    async def fence(partition: Partition) -> Producer:
         async with turns:
-            await (await broker.producer(transactional_id)).close()
+            return await broker.producer(names.transactional_id(layout.group, *partition))
 
-    await asyncio.gather(*map(fence, ids[1:]))
-    return await broker.producer(ids[0]) if ids else None
+    async def settle(partition: Partition, producer: Producer) -> None:
+        """Only the first to fence a task can learn that Kafka has lost its commit."""
+        unit = layout.unit_with(partition.topic)
+        if partition.topic == unit[0]:
+            reads = [Partition(topic, partition.number) for topic in unit]
+            await producer.settle(reads, layout.written_by(layout.feeds[partition.topic].stage, partition))
+
+    producers = await asyncio.gather(*map(fence, inputs))  # All come first, since one id may hold another's offsets.
+    await asyncio.gather(*map(settle, inputs, producers))
+    await asyncio.gather(*(producer.close() for producer in producers[1:]))
+    return producers[0] if producers else None
 
 
 async def _metadata(
