@@ -41,6 +41,7 @@ from asyncstreams._topics.chosen import ChosenTopics
 from asyncstreams._topics.internal import InternalTopics
 from asyncstreams._topics.source_ids import SourceIds
 from asyncstreams._worker import caught_up
+from asyncstreams._worker.claims import check_claims
 from asyncstreams._worker.controls.follower import ControlsFollower
 from asyncstreams._worker.global_tables import GlobalTables
 from asyncstreams._worker.membership import Membership
@@ -272,6 +273,7 @@ class Worker:
             else:
                 doubted = False
             await self._trim()
+            await check_claims(self.context.broker, self.membership)
 
     async def _trim(self) -> None:
         """Deletes the committed records of repartition and replay topics."""

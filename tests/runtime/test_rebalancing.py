@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from asyncstreams._broker.memory import MemoryBroker
 from asyncstreams._broker.protocol import Partition
+from asyncstreams._formats import names
 from tests.runtime.apps import instant, noting, passing, summing
 from tests.runtime.fleet import until
 from tests.support.checkers import Bounded, ExactlyOnce, History, KeyOrder, NoLoss, SerialResults
@@ -146,3 +148,25 @@ async def test_a_worker_that_is_aborted_while_it_closes_leaves_nothing_running(f
         await asyncio.sleep(2)
         assert asyncio.all_tasks() == before
     assert turns > 10
+
+
+async def test_an_idle_task_takes_its_commit_back_from_a_worker_that_woke_in_a_takeover(fleet):
+    source = Partition("in", 0)
+    fleet.cluster.create_topic("in", 1)
+    owner = fleet.start(summing(instant))
+    await until(lambda: fleet.offset() == 0)
+    stale = fleet.cluster.committed("app", source)
+    fleet.send("k", "k")
+    await until(lambda: fleet.offset() == 2)
+    await asyncio.sleep(5)
+    own, commits = fleet.cluster.committed("app", source), owner.network.seen["commit_transaction"]
+    await asyncio.sleep(3 * owner.settings.session_timeout)
+    assert owner.network.seen["commit_transaction"] == commits
+
+    intruder = await MemoryBroker(fleet.cluster, owner.settings).producer(names.transactional_id("app", *source))
+    await intruder.commit({source: own._replace(metadata=stale.metadata)})
+    assert fleet.cluster.committed("app", source) != own
+    await until(lambda: owner.network.seen["commit_transaction"] > commits, within=owner.settings.session_timeout + 2)
+    fleet.send("k")
+    await fleet.drained()
+    fleet.history().check(NoLoss(), ExactlyOnce(), SerialResults())
