@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from asyncstreams import RecordError, Retry, Store, Topology
+from asyncstreams._state import timer_index
 from asyncstreams.testing import Harness
 from tests.event_time.sending import send, values
 from tests.event_time.trial import stored_rows
@@ -58,6 +59,22 @@ async def test_a_name_is_replaced_or_cancelled_for_its_own_key_alone(clock):
         await reach(harness, clock, 100)
         assert sorted(values(harness, "out")) == [["kept", "t", 20], ["later", "t", 30], ["sooner", "t", 10]]
         assert stored_rows(harness) == 0
+
+
+@both_clocks
+async def test_a_timer_fires_whose_key_cancelled_an_earlier_one_among_more_than_memory_lists(clock, monkeypatch):
+    monkeypatch.setattr(timer_index, "PAGE", 2)
+    dues = {f"k{seconds}": seconds for seconds in range(10, 200, 10)}
+    async with commanded(clock) as harness:
+        await send(harness, "in", *((key, 0, {"t": seconds}) for key, seconds in dues.items()))
+        for seconds in range(10, 190, 10):
+            await send(harness, "in", (f"c{seconds}", 0, {"t": seconds + 1}), (f"c{seconds}", 0, {"t": None}))
+        for seconds in range(10, 190, 10):
+            await reach(harness, clock, seconds)
+            await send(harness, "in", (f"c{seconds}", seconds, {"t": seconds + 2}))
+            dues[f"c{seconds}"] = seconds + 2
+        await reach(harness, clock, 1000)
+        assert sorted(values(harness, "out")) == sorted([key, "t", seconds] for key, seconds in dues.items())
 
 
 @both_clocks
