@@ -50,6 +50,14 @@ def _remove_shared_node(directory):
     shutil.rmtree(directory, ignore_errors=True)
 
 
+def pytest_terminal_summary(terminalreporter):
+    """The shared node is removed after the run, and its log may be all that explains a failure."""
+    if {"failed", "error"} & terminalreporter.stats.keys():
+        for log in Path(os.environ[SHARED_NODE]).glob("*/server.log"):
+            terminalreporter.section("the end of the shared Kafka node's log")
+            terminalreporter.write_line(log.read_text(errors="replace")[-5000:])
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if _build.is_built() and not config.option.plain:

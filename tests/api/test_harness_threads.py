@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anyio
 import pytest
@@ -69,7 +70,7 @@ async def test_send_waits_for_a_threads_result_or_error(in_thread):
         assert [record.value for record in harness.read("out")] == [3]
 
 
-@pytest.mark.parametrize("in_thread", [asyncio.to_thread, run_sync])
+@pytest.mark.parametrize("in_thread", [asyncio.to_thread, partial(run_sync, abandon_on_cancel=True)])
 async def test_a_thread_that_waits_for_the_test_does_not_hang_it(in_thread, monkeypatch, caplog):
     monkeypatch.setattr(threads, "_PATIENCE", 0.05)
     released = threading.Event()
