@@ -11,6 +11,7 @@ import pytest
 from asyncstreams._broker.kafka import Clients, codes, connection
 from asyncstreams._broker.kafka.describing import DescribeProducers, DescribeTransaction
 from asyncstreams._broker.kafka.faults import translate
+from asyncstreams._broker.kafka.metadata import ClusterState
 from asyncstreams._broker.protocol import Committed, Fenced, Partition, Refused, Unavailable
 from tests.broker.test_contract_support import TIMESTAMP, becomes, outgoing, until, values_of
 from tests.broker.test_kafka_defects import tidy_rig
@@ -281,3 +282,22 @@ def test_every_code_of_kafka_is_named_and_sorted():
     assert all(isinstance(translated[code], Unavailable) for code in (19, 74, 75, 78, 88, 89, 100))
     assert all(isinstance(translated[code], Refused) for code in (73, 76, 81, 87, 112))
     assert str(translate(codes.error(999, "it"), "go on")) == "Cannot go on: error code 999 (it)."
+
+
+async def test_a_new_topic_is_found_after_an_answer_that_calls_it_unknown_and_gives_its_id(rig, monkeypatch):
+    """A node looks a topic up, and then its id. The topic can come into being between the two."""
+    ask, raced = ClusterState.ask, set()
+
+    async def ask_during_the_creation(self, node, topics):
+        view = await ask(self, node, topics)
+        for name, topic in view.topics.items():
+            if name.endswith("raced") and not topic.code and name not in raced:
+                raced.add(name)
+                view.topics[name] = topic._replace(code=codes.UNKNOWN_TOPIC, partitions={})
+        return view
+
+    monkeypatch.setattr(ClusterState, "ask", ask_during_the_creation)
+    async with asyncio.timeout(20):
+        (partition,) = await rig.topic(name="raced")
+    assert raced == {partition.topic}
+    assert await rig.broker.topics(raced) == {partition.topic: 1}

@@ -185,7 +185,8 @@ class ClusterState:
                 self.partitions.pop(name, None)
                 (self.denied.add if views[0].code == codes.TOPIC_DENIED else self.denied.discard)(name)
             return
-        if known and known.id and (not confirmed or any(view.id == known.id for view in found)):
+        # An error can come with an id, if the topic was made while the node was answering.
+        if known and known.id and not known.code and (not confirmed or any(view.id == known.id for view in found)):
             found.insert(0, known)
         merged: dict[int, Leadership] = {}
         for view in found:
