@@ -49,10 +49,11 @@ class Watch:
 
     def _done_by(self, process, partitions):
         commits = [self._world.ledger.summaries.get(partition) for partition in partitions]
-        finished = [task.finished for task in process.worker.membership.tasks()]
+        tasks = process.worker.membership.tasks()
+        taken = [(task.finished, [queue.next_offset for queue in task.queues]) for task in tasks]
         # The ledger hears of a transaction only when its markers are written.
         acknowledged = [dict(each.committer.stored) for each in lifecycles(process) if each.driver]
-        return commits, acknowledged, finished, self._world.service.answered[process]
+        return commits, acknowledged, taken, self._world.service.answered[process]
 
 
 def _cannot_know(process):
