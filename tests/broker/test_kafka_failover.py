@@ -2,11 +2,14 @@
 
 import asyncio
 
+import pytest
+
 from asyncstreams._broker.protocol import Committed
 from tests.broker.test_contract_support import becomes, outgoing, until
 from tests.broker.test_kafka_defects import Spy, tidy_rig
 
 
+@pytest.mark.slow
 async def test_losing_the_groups_coordinator_costs_no_record_and_no_client(own_kafka, unique):
     cluster, spy = await asyncio.to_thread(own_kafka, 3), Spy()
     async with tidy_rig(cluster.brokers, unique) as rig:

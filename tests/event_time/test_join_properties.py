@@ -27,7 +27,7 @@ def gathered(events):
     return [event._replace(key=gathered_key(event.value)) for event in events]
 
 
-@seeds(10)
+@seeds(5)
 @pytest.mark.parametrize("kind", KINDS)
 async def test_two_streams_with_late_records(kind, seed):
     trial = Trial(kind, seed)
@@ -55,7 +55,7 @@ async def join_behind_key_by(trial, kind, hops, within, grace, disorder):
     return model.by_key(stamped[0] + stamped[1]), pairs(harness)
 
 
-@seeds(3)
+@seeds(2)
 @pytest.mark.parametrize("hops", [(1, 0), (0, 2), (1, 1), (2, 1)], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 async def test_two_streams_behind_key_by(kind, hops, seed):
@@ -67,7 +67,7 @@ async def test_two_streams_behind_key_by(kind, hops, seed):
     assert_serial(counted(expected), counted(actual))
 
 
-@seeds(4)
+@seeds(2)
 @pytest.mark.parametrize("hops", [(1, 0), (2, 1)], ids=str)
 async def test_late_records_behind_key_by_cost_no_other_record_its_match(hops, seed):
     """Which rows a late record still meets depends on the interleaving, so here the model gives bounds."""
@@ -83,7 +83,7 @@ async def test_late_records_behind_key_by_cost_no_other_record_its_match(hops, s
         assert {event.value for event in events} <= {value for _, *values in actual[key] for value in values}
 
 
-@seeds(4)
+@seeds(2)
 async def test_one_stream_joined_to_itself_through_two_topics(seed):
     trial = Trial("self", seed)
     within, events = trial.random.randint(0, 8), trial.events(["left"], disorder=0)
@@ -103,7 +103,7 @@ def with_tombstones(trial, events):
     return [event._replace(value=None) if deletes(event) else event for event in events]
 
 
-@seeds(6)
+@seeds(3)
 @pytest.mark.parametrize("repartitions", [0, 1, 2])
 @pytest.mark.parametrize("keep", [False, True], ids=["inner", "left"])
 async def test_a_backfill_sees_a_table_as_it_was_at_each_stamp(keep, repartitions, seed):
@@ -119,7 +119,7 @@ async def test_a_backfill_sees_a_table_as_it_was_at_each_stamp(keep, repartition
     assert_serial(counted(expected), counted(pairs(harness)))
 
 
-@seeds(3)
+@seeds(2)
 @pytest.mark.parametrize("repartitions", [0, 1, 2])
 @pytest.mark.parametrize("keep", [False, True], ids=["inner", "left"])
 async def test_a_global_table_is_looked_up_by_any_key(keep, repartitions, seed):

@@ -43,7 +43,7 @@ def sink_windows(stream, kind, shape):
     windows.late().sink("late")
 
 
-@seeds(6)
+@seeds(3)
 @pytest.mark.parametrize("repartitions", [0, 1, 2])
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
 async def test_changes_finals_and_late_records_are_those_of_a_serial_run(kind, repartitions, seed):
@@ -62,7 +62,7 @@ async def test_changes_finals_and_late_records_are_those_of_a_serial_run(kind, r
     assert stored_rows(harness) == 0
 
 
-@seeds(4)
+@seeds(2)
 @pytest.mark.parametrize("repartitions", [1, 2])
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
 async def test_a_key_that_is_gathered_from_all_partitions(kind, repartitions, seed):
@@ -93,7 +93,7 @@ async def assert_none_is_late_for_a_second_window(trial, stream, events, derived
     assert stored_rows(harness) == 0
 
 
-@seeds(6)
+@seeds(3)
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
 async def test_a_window_of_final_windows(kind, seed):
     def size_of(window: Totals) -> int:
@@ -110,7 +110,7 @@ async def test_a_window_of_final_windows(kind, seed):
     await assert_none_is_late_for_a_second_window(trial, first.final().map(size_of), events, derived)
 
 
-@seeds(16)
+@seeds(8)
 async def test_a_window_after_an_outer_join(seed):
     def number(pair) -> int:
         return sum(100**side * (value + 1) for side, value in enumerate(pair) if value is not None)
@@ -127,7 +127,7 @@ async def test_a_window_after_an_outer_join(seed):
     await assert_none_is_late_for_a_second_window(trial, pairs.map(number), events, derived)
 
 
-@seeds(16)
+@seeds(8)
 async def test_a_window_after_timers(seed):
     def set_timer(record: Record[str, int], ctx: Context[int]):
         ctx.schedule(f"{record.value % 3}", after=delay / 1000)

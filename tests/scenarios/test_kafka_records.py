@@ -70,7 +70,7 @@ def test_a_dead_letter_that_cannot_fit_stops_the_app(rig):
     assert not rig.committed()[0]
 
 
-@pytest.mark.parametrize("guarantee", ["at_least_once", "exactly_once"])
+@pytest.mark.parametrize("guarantee", ["at_least_once", pytest.param("exactly_once", marks=pytest.mark.slow)])
 def test_a_dead_letter_topic_that_is_deleted_stops_the_app(rig, guarantee):
     rig.create()
     rig.feed(["a"])
