@@ -117,6 +117,7 @@ async def use_everything(rig, partition):
     assert await rig.broker.group_members() == 1
 
 
+@pytest.mark.slow
 async def test_transactions_outlast_the_session_of_a_token(node, pem, unique):
     settings = {"ssl_cafile": pem("server.crt"), "oauth_token": token(lifetime=3)}
     async with connected(node.addresses["SASL"], unique, settings) as rig:

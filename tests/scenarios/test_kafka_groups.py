@@ -14,6 +14,7 @@ def assignments_in(caplog):
     return [record for record in caplog.records if record.getMessage().startswith("Assigned")]
 
 
+@pytest.mark.slow
 def test_a_second_worker_joins_and_leaves_twenty_times_under_load(rig):
     rig.create(4)
     rig.start(relay(rig))

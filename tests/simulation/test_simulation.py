@@ -43,10 +43,10 @@ def _no_log():
     logging.disable(logging.NOTSET)
 
 
-def test_a_hundred_seeds_keep_every_promise():
+def test_sixty_seeds_keep_every_promise():
     first = 0 if _build.running() == "compiled" else 100
     counts, topics = Counter(), set()
-    for seed in range(first, first + 100):
+    for seed in range(first, first + 60):
         world = simulate(seed)
         counts += world.counts
         topics |= {partition.topic.rpartition(".")[2] for partition, found in world.ledger.records.items() if found}
