@@ -12,6 +12,7 @@ import msgspec
 from asyncstreams import NotLocal
 from asyncstreams._broker.protocol import Partition
 from asyncstreams._formats import names, stamps
+from tests.simulation.kept_steps import Distinct
 from tests.simulation.model import DEAD, Event, Item, Serial, in_time_order
 from tests.simulation.part_steps import Parts
 from tests.simulation.scenario import GROUP, SOURCE
@@ -116,7 +117,9 @@ class StageVerdict:
         scenario = self._world.scenario
         is_cut = not self._exact and scenario.metadata_limit < 4096
         may_redo = scenario.has_zombies or is_cut or not self._commits
-        order = OneAtATime() if scenario.supersede else KeyOrder()
+        # If a skip takes a record that had run before a crash, its duplicates are first called in the second run.
+        reveals = self._world.operator.skipped and any(isinstance(step, Distinct) for step in self._steps)
+        order = OneAtATime() if scenario.supersede or reveals else KeyOrder()
         # A zombie may still call a record that its successor has skipped.
         unordered = {id for _, id in self._world.operator.skipped} if scenario.has_zombies else ()
         for step, items in self._serial.calls.items():
