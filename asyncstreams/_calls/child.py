@@ -90,6 +90,24 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
+def _flush_output() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _exit_for(error: BaseException) -> None:
+    """The parent takes a closed socket for this process's end, and an orderly exit would close it long before that."""
+    status = 1
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+        else:
+            traceback.print_exception(error)
+        _flush_output()
+    finally:
+        os._exit(status & 0xFF)
+
+
 def _main(descriptor: int, parent: int) -> None:
     sys.modules[RUNNING] = sys.modules["__main__"]
     # A signal to the whole process group asks the worker to drain, and must not fail the calls that it waits for.
@@ -98,13 +116,16 @@ def _main(descriptor: int, parent: int) -> None:
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     os.set_inheritable(descriptor, False)
     server, stream = _Server(), socket.socket(fileno=descriptor).makefile("rwb")
-    with suppress(ConnectionError):
+    try:
         while head := stream.read(LENGTH.size):
             reply = server.answer(stream.read(*LENGTH.unpack(head)))
-            for output in (sys.stdout, sys.stderr):
-                output.flush()
+            _flush_output()
             stream.write(LENGTH.pack(len(reply)) + reply)
             stream.flush()
+    except ConnectionError:
+        return
+    except BaseException as error:
+        _exit_for(error)
 
 
 if __name__ == "__main__":

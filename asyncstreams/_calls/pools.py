@@ -166,10 +166,9 @@ class _Process:
             await asyncio.get_running_loop().sock_sendall(self._socket, child.LENGTH.pack(len(request)) + request)
             return await self._read(*child.LENGTH.unpack(await self._read(child.LENGTH.size)))
         except (OSError, EOFError):
-            with suppress(subprocess.TimeoutExpired):
-                self._popen.wait(0.1)
-            status = self._popen.returncode
-            how = f"signal {-status}" if status and status < 0 else f"exit status {status}"
+            self._popen.kill()  # A process that is already ending keeps its own status.
+            status = self._popen.wait()
+            how = f"signal {-status}" if status < 0 else f"exit status {status}"
             raise ProcessDied(f"the process that ran this call ended with {how}") from None
         finally:
             self._asking = False

@@ -26,6 +26,13 @@ def obey(order):
             os.kill(os.getpid(), signal.SIGKILL)
         case "exit":
             raise SystemExit(3)
+        case "linger":
+            threading.Thread(target=time.sleep, args=[100]).start()
+            raise SystemExit(4)
+        case "complain":
+            raise SystemExit("no licence")
+        case "escape":
+            raise KeyboardInterrupt
         case "interrupt":
             os.kill(os.getpid(), signal.SIGINT)
             os.kill(os.getpid(), signal.SIGTERM)

@@ -132,6 +132,14 @@ async def test_what_goes_wrong_in_a_process_is_a_failed_attempt():
         assert harness.dead_letters[-1].error.startswith("ConnectionError")
 
 
+async def test_a_process_that_exits_gives_its_status_and_reason_whatever_it_leaves_running(capfd):
+    async with Harness(in_processes()) as harness:
+        await send_all(harness, ["linger", "complain", "escape"], key=lambda _: "k")
+        endings = [letter.error.partition("ended with ")[2] for letter in harness.dead_letters]
+    assert endings == ["exit status 4", "exit status 1", "exit status 1"]
+    assert "no licence" in capfd.readouterr().err
+
+
 async def test_an_error_from_a_process_keeps_its_type_and_says_where_it_was_raised():
     async with Harness(in_processes(on_error="stop")) as harness:
         with pytest.raises(RecordError) as stop:
