@@ -15,7 +15,7 @@ from asyncstreams._plan import Node, Stage
 from asyncstreams._worker.worker import Worker
 
 _WINDOW = 5
-# The first fields of `Counts`, in their order.
+# The fields of `Counts` that an operator keeps under the same names.
 COUNTERS = (
     "done",
     "failed",
@@ -131,11 +131,12 @@ def _counts(operators: list[Operator]) -> Counts:
 
 
 def _counts_of(operator: Operator) -> Counts:
-    counters: list[Any] = [getattr(operator, name, 0) for name in COUNTERS]
-    if isinstance(operator, Call):
-        latencies = operator.latencies
-        counters += [latencies.count, latencies.total, tuple(accumulate(latencies.buckets[: len(LATENCY_BOUNDS)]))]
-    return Counts(*counters)
+    counters: dict[str, Any] = {name: getattr(operator, name, 0) for name in COUNTERS}
+    if not isinstance(operator, Call):
+        return Counts(**counters)
+    latencies = operator.latencies
+    at_most = tuple(accumulate(latencies.buckets))
+    return Counts(**counters, calls=latencies.count, seconds=latencies.total, at_most=at_most)
 
 
 def _sum(one: Counts, other: Counts) -> Counts:

@@ -94,6 +94,11 @@ class StateCache(Home):
             self.wall_timers.note(state.key, state.wall_due)
         return state.due != MAX_TIME or state.wall_due != MAX_TIME
 
+    def forget_noted_dues(self) -> None:
+        """A noted time can be that of a row which is gone. Neither a new page nor its next job would list the key."""
+        for state in self.keys.values():
+            state.noted_due = MAX_TIME
+
     def write_cold(self, key: bytes, slot: bytes, row: Row | None) -> None:
         self._open[key, slot] = row
         self.unsaved += ROW_COST + (0 if row is None else len(row[0]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from asyncstreams._api.durations import MAX_TIME
 from asyncstreams._environment import Offload
 from asyncstreams._formats.rows import EVENT, Row
 from asyncstreams._state import timer_index
@@ -58,9 +57,8 @@ class LocalState:
         """Moves the horizon of a clock's timer index on."""
         timers = self.cache.timers if clock == EVENT else self.cache.wall_timers
         start = timers.begin_page()
-        # A key's noted time can be that of a row which is gone. The page would not list it, and nor would its next job.
-        for state in self.cache.keys.values():
-            state.noted_due = MAX_TIME
+        if clock == EVENT:
+            self.cache.forget_noted_dues()
         for changes in (self.cache.sealed, self.cache.open):
             for (key, _), row in changes.items():
                 # Earlier rows have fired. Listing them again could push the horizon back to where it was.

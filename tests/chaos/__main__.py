@@ -4,39 +4,29 @@ import argparse
 import dataclasses
 import random
 import shutil
-import signal
 import sys
-import tempfile
-import time
-from pathlib import Path
 
 from tests.chaos.storm import BROKER_SETTINGS, Options, Storm
 from tests.support.checkers import Broken
 from tests.support.kafka import Cluster
+from tests.support.long_runs import begin, flag, require_positive
 
 
 def parse():
     parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
     for name, default in dataclasses.asdict(Options(seed=random.randrange(1 << 30))).items():
         about = "picks the faults; random by default" if name == "seed" else f"default: {default}"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, help=about)
+        parser.add_argument(flag(name), type=int, default=default, help=about)
     parser.add_argument("--keep", action="store_true", help="keep the logs of a run that passes too")
     given = vars(parser.parse_args())
     keep = given.pop("keep")
-    if small := [name for name, value in given.items() if name not in ("seed", "standbys", "delay_ms") and value < 1]:
-        parser.error(f"--{small[0].replace('_', '-')} must be at least 1")
+    require_positive(parser, given, [name for name in given if name not in ("seed", "standbys", "delay_ms")])
     return Options(**given), keep
 
 
 def main():
     options, keep = parse()
-    began = time.monotonic()
-    directory = Path(tempfile.mkdtemp(prefix="asyncstreams-chaos-"))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-    def say(line):
-        print(f"{time.strftime('%X')} {time.monotonic() - began:5.0f} s  {line}", flush=True)
-
+    directory, say = begin("chaos")
     say(f"{options} in {directory}")
     with Cluster(directory / "kafka", options.nodes, BROKER_SETTINGS, separable=True) as cluster:
         storm = Storm(options, cluster, directory, say)

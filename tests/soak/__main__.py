@@ -3,16 +3,13 @@
 import argparse
 import random
 import shutil
-import signal
 import sys
-import tempfile
-import time
-from pathlib import Path
 
 from tests.chaos.storm import BROKER_SETTINGS
 from tests.soak.gauges import SHORTEST
 from tests.soak.soak import Soak, SoakOptions
 from tests.support.kafka import Cluster
+from tests.support.long_runs import begin, flag, require_positive
 from tests.support.postgres import find_binaries, running_postgres
 
 FLAGS = {
@@ -37,13 +34,12 @@ def parse():
     parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
     for name, about in FLAGS.items():
         default = getattr(SoakOptions, name)
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, help=f"{about} ({default})")
+        parser.add_argument(flag(name), type=int, default=default, help=f"{about} ({default})")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 30), help="picks the faults and the events")
     parser.add_argument("--keep", action="store_true", help="keep the logs and samples of a run that passes too")
     given = vars(parser.parse_args())
     keep = given.pop("keep")
-    if small := [name for name in FLAGS if given[name] < 1]:
-        parser.error(f"--{small[0].replace('_', '-')} must be at least 1")
+    require_positive(parser, given, FLAGS)
     if given["minutes"] < 2:
         parser.error("--minutes must be at least 2")
     if not find_binaries():
@@ -53,16 +49,7 @@ def parse():
 
 def main():
     options, keep = parse()
-    began = time.monotonic()
-    directory = Path(tempfile.mkdtemp(prefix="asyncstreams-soak-"))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-    def say(line):
-        line = f"{time.strftime('%X')} {time.monotonic() - began:5.0f} s  {line}"
-        print(line, flush=True)
-        with open(directory / "soak.log", "a") as log:
-            print(line, file=log)
-
+    directory, say = begin("soak")
     say(f"{options} in {directory}")
     outlasts_a_freeze = {"broker.session.timeout.ms": (2 * options.session_timeout + 2) * 1000}
     settings = CALM_BROKERS | (outlasts_a_freeze if options.nodes == 1 else {})

@@ -5,9 +5,7 @@ from io import BytesIO
 from struct import Struct
 from typing import NamedTuple
 
-from aiokafka.protocol.types import UnsignedVarInt32
-
-from asyncstreams._broker.kafka.views import COMPACT, NO_TAGS, Fields
+from asyncstreams._broker.kafka.views import COMPACT, NO_TAGS, Fields, compact_count
 from asyncstreams._broker.kafka.wire import INT, Answers, Packed
 
 
@@ -38,7 +36,7 @@ class DescribeTransaction(Packed):
         self._id = transactional_id
 
     def encode(self) -> bytes:
-        return b"".join((_count(1), COMPACT.encode(self._id), NO_TAGS))
+        return b"".join((compact_count(1), COMPACT.encode(self._id), NO_TAGS))
 
     def decode(self, data: BytesIO) -> Standing:
         fields = Fields(data, flexible=True)
@@ -62,9 +60,9 @@ class DescribeProducers(Packed):
         self._topics = topics
 
     def encode(self) -> bytes:
-        parts = [_count(len(self._topics))]
+        parts = [compact_count(len(self._topics))]
         for topic, numbers in self._topics.items():
-            parts += (COMPACT.encode(topic), _count(len(numbers)), *map(INT.pack, numbers), NO_TAGS)
+            parts += (COMPACT.encode(topic), compact_count(len(numbers)), *map(INT.pack, numbers), NO_TAGS)
         return b"".join((*parts, NO_TAGS))
 
     def decode(self, data: BytesIO) -> Answers:
@@ -89,8 +87,3 @@ class DescribeProducers(Packed):
             if offset >= 0:
                 found[producer] = Open(epoch, offset)
         return found
-
-
-def _count(number: int) -> bytes:
-    encoded: bytes = UnsignedVarInt32.encode(number + 1)
-    return encoded

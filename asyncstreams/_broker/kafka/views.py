@@ -15,6 +15,11 @@ NO_TAGS = b"\0"
 _NO_ID = bytes(16)
 
 
+def compact_count(count: int) -> bytes:
+    encoded: bytes = UnsignedVarInt32.encode(count + 1)
+    return encoded
+
+
 class Leadership(NamedTuple):
     leader: int  # Negative if there is none.
     epoch: int  # Negative if the broker is too old to say.
@@ -112,7 +117,7 @@ class Metadata(Packed):
         if not self.flexible:
             return b"".join((INT.pack(count), *map(text, topics or ()), refusals))
         names = [(_NO_ID if version >= 10 else b"") + COMPACT.encode(topic) + NO_TAGS for topic in topics or ()]
-        return b"".join((UnsignedVarInt32.encode(count + 1), *names, refusals, NO_TAGS))
+        return b"".join((compact_count(count), *names, refusals, NO_TAGS))
 
     def decode(self, data: BytesIO) -> View:
         fields = Fields(data, self.flexible)
@@ -157,7 +162,7 @@ class FindCoordinators(Packed):
         self._keys = keys
 
     def encode(self) -> bytes:
-        count = UnsignedVarInt32.encode(len(self._keys) + 1)
+        count = compact_count(len(self._keys))
         return b"".join((bytes([self._kind]), count, *map(COMPACT.encode, self._keys), NO_TAGS))
 
     def decode(self, data: BytesIO) -> Answers:
